@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, fields
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from fmha_runtime.errors import PackError
+
+FILE_NAME = "manifest.json"
 
 FORMAT = 1
 """Version of the manifest's JSON."""
 
 CONVENTION = 1
 """Version of what the kernels' parameters mean."""
+
+Kind = Literal["tensor_map", "pointer", "int32", "int64", "float32"]
+AXES = ("dim", "head", "row", "batch")
+PARAMETER_BYTES = {"tensor_map": 128, "pointer": 8, "int32": 4, "int64": 8, "float32": 4}
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Parameter:
     """One kernel parameter. A tensor map also has `axes`, `box` and `swizzle`."""
 
     name: str
-    kind: Literal["tensor_map", "pointer", "int32", "int64", "float32"]
+    kind: Kind
     size: int
     axes: tuple[str, ...] = ()
     """Innermost first, from `dim`, `head`, `row` and `batch`."""
@@ -61,3 +73,107 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     waits_for_predecessor: bool
     """The kernel touches global memory only after `griddepcontrol.wait`, so its launch may overlap the one before."""
+
+
+def dumps(kernels: Iterable[Kernel]) -> str:
+    """The manifest's text. Kernels share most parameters, so each is written once and then named by its position."""
+    positions: dict[Parameter, int] = {}
+    records = [
+        {**asdict(kernel), "parameters": [positions.setdefault(p, len(positions)) for p in kernel.parameters]}
+        for kernel in kernels
+    ]
+    tables = {"parameters": [asdict(parameter) for parameter in positions], "kernels": records}
+    parts = [f'"format": {FORMAT}', f'"convention": {CONVENTION}']
+    parts += [f'"{name}": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]" for name, rows in tables.items()]
+    return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def loads(text: str) -> tuple[Kernel, ...]:
+    """The kernels of a manifest. Anything but a whole, well-typed one of this version is a PackError."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PackError(f"the manifest is not JSON: {error}") from None
+    _require(isinstance(document, dict), "the manifest is not a JSON object")
+    for name, version in (("format", FORMAT), ("convention", CONVENTION)):
+        found = document.get(name)
+        _require(type(found) is int and found == version, f"the manifest's {name} is {found!r}; need {version}")
+    _require(
+        len(document) == 4 and all(isinstance(document.get(name), list) for name in ("parameters", "kernels")),
+        "a manifest holds format, convention and the lists parameters and kernels, and nothing else",
+    )
+    parameters = [_parameter(record) for record in document["parameters"]]
+    kernels = tuple(_kernel(record, parameters) for record in document["kernels"])
+    _require(len({kernel.spec for kernel in kernels}) == len(kernels), "the manifest lists a specialization twice")
+    return kernels
+
+
+_Record = TypeVar("_Record", Spec, Parameter, Kernel)
+_PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+_HASH = re.compile(r"[0-9a-f]{64}")
+_FITS: dict[str, Callable[[Any], bool]] = {
+    "str": lambda value: type(value) is str,
+    "str | None": lambda value: value is None or type(value) is str,
+    "bool": lambda value: type(value) is bool,
+    "int": lambda value: type(value) is int and 0 <= value < 2**31,
+    "Kind": lambda value: type(value) is str and value in PARAMETER_BYTES,
+    "Spec": lambda value: type(value) is Spec,
+    "tuple[str, ...]": lambda value: type(value) is tuple and all(type(item) is str for item in value),
+    "tuple[int, ...]": lambda value: type(value) is tuple and all(type(item) is int for item in value),
+    "tuple[Parameter, ...]": lambda value: type(value) is tuple,
+}
+
+
+def _require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise PackError(complaint)
+
+
+@cache
+def _checks(kind: type) -> dict[str, Callable[[Any], bool]]:
+    return {field.name: _FITS[str(field.type)] for field in fields(kind)}
+
+
+def _record(kind: type[_Record], record: Any, **parsed: Any) -> _Record:
+    """A JSON object as one of the dataclasses, whose annotations say what each field may hold."""
+    _require(isinstance(record, dict), f"a {kind.__name__} in the manifest is not a JSON object")
+    values = {name: tuple(value) if type(value) is list else value for name, value in record.items()} | parsed
+    checks = _checks(kind)
+    for name, value in values.items():
+        if name not in checks or not checks[name](value):
+            raise PackError(f"a {kind.__name__} in the manifest cannot have {name} = {value!r:.80}")
+    try:
+        return kind(**values)
+    except TypeError:
+        raise PackError(f"a {kind.__name__} in the manifest lacks {sorted(checks.keys() - values)}") from None
+
+
+def _parameter(record: Any) -> Parameter:
+    parameter = _record(Parameter, record)
+    axes, box = parameter.axes, parameter.box
+    sound = parameter.size == PARAMETER_BYTES[parameter.kind]
+    if parameter.kind == "tensor_map":
+        sound &= axes[:1] == ("dim",) and len(set(axes).intersection(AXES)) == len(axes) == len(box)
+        sound &= all(1 <= extent <= 256 for extent in box) and parameter.swizzle in (0, 32, 64, 128)
+    if not sound:
+        raise PackError(f"the manifest has an impossible {parameter}")
+    return parameter
+
+
+def _kernel(record: Any, table: list[Parameter]) -> Kernel:
+    _require(isinstance(record, dict), "a Kernel in the manifest is not a JSON object")
+    positions = record.get("parameters")
+    _require(
+        type(positions) is list
+        and set(map(type, positions)) == {int}
+        and min(positions) >= 0
+        and max(positions) < len(table),
+        "a Kernel's parameters must be positions in the manifest's list of parameters",
+    )
+    parameters = tuple(map(table.__getitem__, positions))
+    kernel = _record(Kernel, record, spec=_record(Spec, record.get("spec")), parameters=parameters)
+    _require(_PLAIN_NAME.fullmatch(kernel.file), f"{kernel.file!r} is not the name of a file in the pack's own folder")
+    _require(_PLAIN_NAME.fullmatch(kernel.symbol), f"{kernel.symbol!r} is not a kernel's symbol")
+    _require(_HASH.fullmatch(kernel.sha256), f"{kernel.symbol} has no SHA-256")
+    _require(kernel.threads and kernel.cluster, f"{kernel.symbol} has no threads")
+    return kernel

@@ -1,0 +1,1 @@
+"""Exact attention kernels, compiled ahead of time."""
