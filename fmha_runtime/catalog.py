@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fmha_runtime import manifest
+from fmha_runtime import discovery, manifest
 from fmha_runtime.errors import MissingKernelError, PackError
 from fmha_runtime.manifest import Kernel, Spec
 
@@ -141,9 +141,9 @@ def shipped_folder() -> Path:
     return package / "artifacts" if (package / "artifacts").is_dir() else package.parent / "artifacts"
 
 
-def pack_folders() -> list[Path]:
-    """Where packs are looked for, in order of precedence."""
-    return [shipped_folder()]
+def pack_folders() -> dict[Path, str]:
+    """Where packs are looked for, in order of precedence, each with its origin."""
+    return {**discovery.added_folders(), shipped_folder(): "shipped"}
 
 
 @cache

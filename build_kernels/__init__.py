@@ -1,0 +1,1 @@
+"""The build stage: traces the kernels and assembles packs. Only this package imports the DSL."""
