@@ -1,0 +1,163 @@
+"""The host suite: what a call costs the CPU, and how long a new process takes to get its first result."""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+import fmha_runtime as fmha
+from fmha_runtime.bench import measure, timing
+from fmha_runtime.bench.contenders import fa3_module
+from fmha_runtime.bench.report import OURS, Result, Row
+from fmha_runtime.bench.supervisor import Job, Watch, summarize
+
+SHAPE = (1, 128, 2, 64)
+ROUNDS_PER_ROUND = 4
+"""Host bursts are short and noisy, so there are more of them."""
+
+Call = Callable[[], object]
+
+_PARAMETER_BYTES = 640
+"""About what the forward kernel takes: three tensor maps, and its pointers and scalars."""
+_EMPTY_KERNEL = f""".version 8.0
+.target sm_80
+.address_size 64
+.visible .entry empty(.param .align 16 .b8 arguments[{_PARAMETER_BYTES}]) {{ ret; }}
+"""
+
+_STAGES = ("import", "load and first call", "first result in all")
+_NEW_PROCESS = """
+import time
+start = time.perf_counter()
+{imports}
+imported = time.perf_counter()
+{allocate}
+allocated = time.perf_counter()
+{attend}
+done = time.perf_counter()
+print(imported - start, done - allocated, done - start)
+"""
+_OUR_PROCESS = _NEW_PROCESS.format(
+    imports="import numpy, fmha_runtime as fmha",
+    allocate=f"q = fmha.DeviceArray.from_numpy(numpy.ones({SHAPE}, 'float16')); q.numpy()",
+    attend="fmha.attention(q, q, q, causal=True).numpy()",
+)
+_TORCH_ALLOCATION = f"q = torch.ones({SHAPE}, dtype=torch.bfloat16).cuda(); q.cpu()"
+
+
+def _tiny() -> list[torch.Tensor]:
+    return [torch.randn(SHAPE, dtype=torch.bfloat16, device=measure.DEVICE) for _ in range(3)]
+
+
+def _our_call() -> Call:
+    return partial(fmha.attention, *_tiny(), causal=True)
+
+
+def _sdpa_call() -> Call:
+    by_head = [operand.transpose(1, 2) for operand in _tiny()]
+    return partial(torch.nn.functional.scaled_dot_product_attention, *by_head, is_causal=True)
+
+
+def _fa3_call() -> Call:
+    return partial(fa3_module().flash_attn_func, *_tiny(), causal=True)
+
+
+def _plan_run() -> Call:
+    q, k, v = _tiny()
+    tensors = {"q": q, "k": k, "v": v, "out": torch.empty_like(q)}
+    plan = fmha.plan(q, k, v, causal=True)
+    tensors["workspace"] = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=q.device)
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor.numel()}
+    run = partial(plan.run, **addresses, stream=0)
+    return lambda _kept_alive=tensors: run()  # type: ignore[misc]
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0]:
+        raise RuntimeError(reply[0].name)
+    return reply[-1]
+
+
+def _bare_launch() -> Call:
+    """A kernel that does nothing, with its arguments packed beforehand."""
+    _tiny()  # Makes torch's context current.
+    module = _checked(driver.cuModuleLoadData(_EMPTY_KERNEL.encode() + b"\0"))
+    function = _checked(driver.cuModuleGetFunction(module, b"empty"))
+    block = ctypes.create_string_buffer(_PARAMETER_BYTES)
+    pointers = (ctypes.c_void_p * 1)(ctypes.addressof(block))
+    grid_and_block = (2, 1, 1, 384, 1, 1)
+    launch = partial(
+        driver.cuLaunchKernel, function, *grid_and_block, 0, driver.CUstream(0), ctypes.addressof(pointers), 0
+    )
+    _checked(launch())
+    return lambda _kept_alive=(block, pointers): launch()  # type: ignore[misc]
+
+
+def _per_call(blank: Row, makers: Mapping[str, Callable[[], Call]], rounds: int, watch: Watch) -> Row:
+    calls, notes = {}, dict(watch.lost)
+    for name in [name for name in makers if name not in notes]:
+        watch.announce(name)
+        try:
+            call = makers[name]()
+            call()
+            calls[name] = call
+        except Exception as error:
+            notes[name] = summarize(error)
+        torch.cuda.synchronize()
+    seconds = timing.interleave(calls, timing.host_seconds, ROUNDS_PER_ROUND * rounds, announce=watch.announce)
+    results = (Result(name, name != OURS, seconds.get(name), note=notes.get(name, "")) for name in makers)
+    return replace(blank, results=tuple(results))
+
+
+def _process_source(name: str) -> str:
+    if name == OURS:
+        return _OUR_PROCESS
+    if name == "SDPA":
+        module, function = "torch", "torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_"
+    else:
+        module = fa3_module().__name__
+        function = f"{module}.flash_attn_func(q, q, q, "
+    attend = f"{function}causal=True).cpu()"
+    return _NEW_PROCESS.format(imports=f"import torch, {module}", allocate=_TORCH_ALLOCATION, attend=attend)
+
+
+@cache
+def _new_process(name: str) -> tuple[Result, ...]:
+    """The stages of one run. The total also has the making of a CUDA context."""
+    result = Result(name, name != OURS)
+    try:
+        run = subprocess.run([sys.executable, "-c", _process_source(name)], capture_output=True, text=True, timeout=60)
+    except (ImportError, subprocess.TimeoutExpired) as error:
+        return (replace(result, note=summarize(error)),) * len(_STAGES)
+    if run.returncode:
+        return (replace(result, note=run.stderr.strip().rpartition("\n")[2] or "the process died"),) * len(_STAGES)
+    return tuple(replace(result, seconds=float(seconds)) for seconds in run.stdout.split()[-len(_STAGES) :])
+
+
+def _stage(blank: Row, names: Sequence[str], watch: Watch) -> Row:
+    results = []
+    for name in names:
+        watch.announce(None)
+        results.append(_new_process(name)[_STAGES.index(blank.cell)])
+    return replace(blank, results=tuple(results))
+
+
+def jobs(peers: Sequence[str], rounds: int) -> list[Job]:
+    """SDPA chooses its own back end here, as it does for a user."""
+    calls = {"SDPA": _sdpa_call} if {"cudnn", "fa2"} & set(peers) else {}
+    calls |= {"FA3": _fa3_call} if "fa3" in peers else {}
+    calls[OURS] = _our_call
+    lineups = {"torch call": calls, "Plan.run": {"cuLaunchKernel": _bare_launch, OURS: _plan_run}}
+    repeated = [Row("host", cell, "us") for cell in lineups]
+    stages = [Row("host", stage, "ms") for stage in _STAGES]
+    return [Job(row, row.cell, partial(_per_call, row, lineups[row.cell], rounds)) for row in repeated] + [
+        Job(row, row.cell, partial(_stage, row, list(calls))) for row in stages
+    ]
