@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from build_kernels import cubin
 from fmha_runtime.manifest import Kernel
 
-SLOWDOWNS = ("spills", "serialised-wgmma", "dropped-setmaxnreg")
+SLOWDOWNS = ("spills", "serialised-wgmma", "injected-wait", "dropped-setmaxnreg")
 """Findings that leave a kernel correct. Any other means that it cannot be launched."""
 
 _SHARED_BYTES = 228 * 1024  # of an SM, on Hopper and Blackwell alike
@@ -39,11 +39,19 @@ def audit(kernel: Kernel, image: bytes, ptx: str) -> list[Finding]:
         findings.append(Finding("threads", f"the cubin needs {contents.threads}, the manifest says {kernel.threads}"))
     if shared > _SHARED_BYTES:
         findings.append(Finding("shared-memory", f"{shared} bytes with the static part, and {_SHARED_BYTES} fit"))
+    return findings + _slowdowns(contents, ptx)
+
+
+def _slowdowns(contents: cubin.Contents, ptx: str) -> list[Finding]:
+    wgmmas, groups, waits = (ptx.count(f"wgmma.{name}") for name in ("mma_async", "commit_group", "wait_group"))
+    findings = []
     if contents.stack_bytes:
         findings.append(Finding("spills", f"{contents.stack_bytes} bytes of stack for each thread"))
-    # The assembler serialises all of a kernel's wgmma or none.
-    if ptx.count("wgmma.mma_async") > ptx.count("wgmma.commit_group") and not contents.chained_wgmmas:
+    if wgmmas > groups and not contents.chained_wgmmas:  # the assembler serialises all of a kernel's wgmma or none
         findings.append(Finding("serialised-wgmma", "each wgmma waits for the one before"))
+    elif wgmmas == contents.wgmmas and contents.wgmma_waits > waits:  # equal unless the assembler unrolled a loop
+        detail = f"{contents.wgmma_waits} waits for wgmma where the PTX has {waits}"
+        findings.append(Finding("injected-wait", f"{detail}; registers are touched while a wgmma owns them"))
     if "setmaxnreg" in ptx and not contents.register_handovers:
         findings.append(Finding("dropped-setmaxnreg", f"every warp has {contents.registers} registers"))
     return findings

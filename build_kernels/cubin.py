@@ -11,6 +11,7 @@ from dataclasses import dataclass
 _SIZED = 4  # the format of an attribute whose 16-bit value is the length of a payload
 _REQUIRED_THREADS, _FRAME_SIZE, _STACK_SIZE, _PARAMETER, _REGISTERS = 0x10, 0x11, 0x12, 0x17, 0x2F
 _WARPGROUP_MMA = (0x1F0, 0x1F3)  # HGMMA (16-bit) and QGMMA (fp8), in the low nine bits of an instruction
+_WARPGROUP_SYNC, _WAITS = 0x1C5, 1 << 47  # WARPGROUP.ARRIVE, or with that bit WARPGROUP.DEPBAR
 _SET_MAX_REGISTERS = 0x1C8
 _NO_SCOREBOARD = 7  # in bits 84 to 86 of a warpgroup MMA; the last of a group has 0 there, shown as `gsb0`
 
@@ -25,8 +26,10 @@ class Contents:
     registers: int
     stack_bytes: int
     static_shared_bytes: int
+    wgmmas: int
     chained_wgmmas: int
-    """Warpgroup MMAs that another of the same group follows without a wait."""
+    """Those that another of the same group follows without a wait."""
+    wgmma_waits: int
     register_handovers: int
     """`setmaxnreg` instructions."""
 
@@ -37,21 +40,24 @@ def read(image: bytes, symbol: str) -> Contents:
         sections = _sections(image)
         code, _ = sections[f".text.{symbol}"]
         records = [*_attributes(sections[".nv.info"][0]), *_attributes(sections[f".nv.info.{symbol}"][0])]
-        instructions = [(low & 0x1FF, high >> 20 & 7) for low, high in struct.iter_unpack("<QQ", code)]
+        instructions = [(low & 0x1FF, low, high) for low, high in struct.iter_unpack("<QQ", code)]
     except (KeyError, IndexError, ValueError, struct.error):
         raise ValueError(f"this is not a cubin that defines {symbol}") from None
 
     def values(attribute: int, layout: str) -> list[tuple[int, ...]]:
         return [struct.unpack(layout, payload) for found, payload in records if found == attribute]
 
+    scoreboards = [high >> 20 & 7 for op, _, high in instructions if op in _WARPGROUP_MMA]
     return Contents(
         parameter_sizes=tuple(flags >> 18 for _, flags in sorted(values(_PARAMETER, "<4xH2xI"))),
         threads=next(map(math.prod, values(_REQUIRED_THREADS, "<3I")), None),
         registers=max(values(_REGISTERS, "<4xI"))[0],
         stack_bytes=max(values(_FRAME_SIZE, "<4xI") + values(_STACK_SIZE, "<4xI"))[0],
         static_shared_bytes=sections.get(f".nv.shared.{symbol}", (b"", 0))[1],
-        chained_wgmmas=sum(op in _WARPGROUP_MMA and board == _NO_SCOREBOARD for op, board in instructions),
-        register_handovers=sum(op == _SET_MAX_REGISTERS for op, _ in instructions),
+        wgmmas=len(scoreboards),
+        chained_wgmmas=scoreboards.count(_NO_SCOREBOARD),
+        wgmma_waits=sum(op == _WARPGROUP_SYNC and bool(low & _WAITS) for op, low, _ in instructions),
+        register_handovers=sum(op == _SET_MAX_REGISTERS for op, _, _ in instructions),
     )
 
 
