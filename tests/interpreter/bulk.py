@@ -1,4 +1,4 @@
-"""Bulk copies, with and without a tensor map. Loads land when the scheduler says so; stores when they are waited for."""
+"""Bulk copies, with and without a tensor map. The scheduler lands loads; stores land when they are waited for."""
 
 import functools
 from typing import NamedTuple

@@ -112,7 +112,7 @@ def _find_decoder(opcode):
 
 
 def _batched(run):
-    """Gathers independent instructions of one opcode into one NumPy call, which makes a softmax several times faster."""
+    """Gathers independent instructions of one opcode into one NumPy call: a softmax has dozens of each."""
     written, read, groups = {}, {}, collections.defaultdict(list)
     for site, operation in run:
         after = [written.get(r, 0) for r in site.reads + site.writes] + [read.get(r, 0) for r in site.writes]

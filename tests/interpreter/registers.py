@@ -18,9 +18,7 @@ TYPES = {
     f"{kind}{bits}": np.dtype(f"{code}{bits // 8}") for kind, code in ("bu", "uu", "si") for bits in (8, 16, 32, 64)
 }
 TYPES |= {"pred": np.dtype(bool), "f32": np.dtype("f4")}
-TYPES |= {name: TYPES["u16"] for name in ("f16", "bf16", "e4m3x2")} | {
-    name: TYPES["u32"] for name in ("f16x2", "bf16x2")
-}
+TYPES |= dict.fromkeys(("f16", "bf16", "e4m3x2"), TYPES["u16"]) | dict.fromkeys(("f16x2", "bf16x2"), TYPES["u32"])
 
 _FILES = {1: TYPES["pred"], 2: TYPES["u16"], 4: TYPES["u32"], 8: TYPES["u64"]}
 _VIEWS = [(width, dtype) for width in _FILES for dtype in dict.fromkeys(TYPES.values()) if dtype.itemsize <= width]
@@ -90,7 +88,7 @@ class Layout:
         return Slot(_VIEW_INDEX[width, dtype], rows[operand])
 
     def allocate(self, warps, named):
-        """A block's registers, as views of shape (warps, rows, lanes). `named` has its symbols and special registers."""
+        """A block's registers, as views of shape (warps, rows, lanes). `named` has symbols and special registers."""
         files = {}
         for width, dtype in _FILES.items():
             files[width] = np.full((warps, len(self._rows[width]), 32), JUNK % (1 << 8 * width), dtype)
