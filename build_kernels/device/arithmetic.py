@@ -1,0 +1,56 @@
+"""Float arithmetic and conversions, each one instruction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from cutlass import Float32, Int32
+
+from build_kernels.device.tracing import Value, ptx
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3"}
+
+
+def _instruction(name: str) -> Callable[..., Float32]:
+    def emit(*inputs: Value) -> Float32:
+        sources = ", ".join(f"${i + 1}" for i in range(len(inputs)))
+        return ptx(f"{name}.f32 $0, {sources};", *inputs, out=Float32, pure=True)
+
+    return emit
+
+
+exp2 = _instruction("ex2.approx.ftz")
+log2 = _instruction("lg2.approx.ftz")
+tanh = _instruction("tanh.approx")
+reciprocal = _instruction("rcp.approx.ftz")
+absolute = _instruction("abs")
+fma = _instruction("fma.rn")
+fmax = _instruction("max")
+"""Ignores a NaN."""
+product = _instruction("mul.rn")
+"""Rounded, and never fused with a later addition."""
+
+
+def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value], chains: int = 2) -> Value:
+    """Reduces `values` along several independent chains, so that no instruction waits for the one before."""
+    partial = list(values[:chains])
+    for i, value in enumerate(values[chains:]):
+        partial[i % chains] = combine(partial[i % chains], value)
+    return partial[0] if len(partial) == 1 else fold(combine, partial, len(partial) // 2)
+
+
+def pack(values: Sequence[Float32], dtype: str) -> list[Int32]:
+    """Rounds to a 16-bit type, two values to a word."""
+    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return [ptx(text, low, high, out=Int32, pure=True) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+
+def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
+    """The inverse of `pack`."""
+    convert = f"cvt.f32.{PTX_TYPES[dtype]}"
+    text = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} $0, low; {convert} $1, high; }}"
+    return [value for word in words for value in ptx(text, word, out=[Float32] * 2, pure=True)]

@@ -1,0 +1,95 @@
+"""The warps that fetch queries, keys and values for each piece of work in the queue."""
+
+from __future__ import annotations
+
+from cutlass import Int32
+
+from build_kernels.device.arguments import Cache
+from build_kernels.device.memory import element, load_if
+from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal
+from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
+from build_kernels.device.threads import WARP, elected, lane_index, sync_warp
+from build_kernels.device.tma import TensorMap
+from build_kernels.device.tracing import either, loop, maximum, when, where
+from build_kernels.device.work import Packing, Queue, Work
+
+NO_PAGE = -1
+"""Out of bounds, so TMA gives zeros."""
+
+
+class QueryLoader:
+    """Each group of rows has a ring of its own, so that it gets its next queries as soon as it is done with the last."""
+
+    def __init__(self, memory: SharedMemory, tile: Tile, stages: int, groups: int, readers: int) -> None:
+        self.tile, self._groups = tile, groups
+        self.ring = Ring(memory, stages, tile.bytes, readers=readers, copies=groups)
+
+    def run(self, queue: Queue, source: TensorMap, packing: Packing) -> None:
+        cursors = [Cursor(self.ring, group) for group in range(self._groups)]
+        source.warm()
+        for work, _ in queue:
+            places = [(work.head, work.q_row + g * packing.group_tokens, work.q_batch) for g in range(self._groups)]
+            if self.ring.stages == 1:
+                with when(elected()):
+                    for place in places:
+                        source.prefetch(self.tile, place)
+            for cursor, place in zip(cursors, places, strict=True):
+                stage = cursor.next_free()
+                stage.full.expect(packing.heads * packing.group_tokens * (self.tile.panels * LINE))
+                with when(elected()):
+                    source.load(self.tile.at(stage.address), place, stage.full)
+
+
+class CacheLoader:
+    """Fetches keys or values.
+
+    A mask deals with junk keys, but a weight of zero times a junk value may be NaN. So a loader that `clears` takes
+    delivery of a sequence's last tile itself, and zeroes the rows past the end before it passes the tile on.
+    """
+
+    def __init__(self, memory: SharedMemory, tile: Tile, stages: int, readers: int, *, clears: bool) -> None:
+        self.tile = tile
+        self.ring = Ring(memory, stages, tile.bytes, readers=readers)
+        self._delivered = Signal(memory) if clears else None
+
+    def run(self, queue: Queue, source: TensorMap, cache: Cache, *, paces: bool = False) -> None:
+        """The loader that `paces` the scheduler tells it when the work is running low."""
+        cursor = Cursor(self.ring)
+        wait_for_delivery = self._delivered.waiter() if self._delivered else None
+        source.warm()
+        for work, tiles in queue:
+            for index in loop(0, tiles):
+                if paces:
+                    queue.running_low.barrier.arrive(only_if=index == maximum(tiles - 2, 0))
+                first_key = work.first_key + index * self.tile.rows
+                stage = cursor.next_free()
+                tile = self.tile.at(stage.address)
+                if not (self._delivered and wait_for_delivery):
+                    _fetch(tile, source, cache, work, first_key, stage.full)
+                    continue
+                ragged = (work.length - first_key < tile.rows) & (cache.has_junk != 0)
+                barrier = Barrier(where(ragged, self._delivered.barrier.address, stage.full.address))
+                _fetch(tile, source, cache, work, first_key, barrier)
+                with when(ragged):
+                    wait_for_delivery()
+                    tile.clear_from(maximum(work.length - first_key, 0))
+                    publish_to_async_units()
+                    sync_warp()
+                    stage.full.arrive()
+
+
+def _fetch(tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier) -> None:
+    def contiguous() -> None:
+        with when(elected()):
+            source.load(tile, (work.kv_head, work.k_row + first_key, work.k_batch), barrier)
+
+    def paged() -> None:
+        pages = element(cache.page_table, work.sequence, cache.table_stride)
+        for row in loop(lane_index() * cache.copy_rows, tile.rows, WARP * cache.copy_rows):
+            key = first_key + row
+            page = load_if(key < work.length, element(pages, key // cache.page_size), NO_PAGE)
+            source.load(tile, (work.kv_head, key % cache.page_size, page), barrier, row)
+        sync_warp()
+
+    barrier.expect(tile.bytes)
+    either(cache.page_table == 0, contiguous, paged)

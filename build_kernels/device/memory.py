@@ -1,0 +1,97 @@
+"""Loads and stores of 32-bit words, and the strided arrays that kernels take as parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, get_type_hints
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from build_kernels.device.threads import elected
+from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, operands, ptx, traced, when
+
+R = TypeVar("R", bound="Record")
+
+
+def _access(address: Value, count: int) -> str:
+    return ("global" if isinstance(address, Int64) else "shared") + (f".v{count}.b32" if count > 1 else ".b32")
+
+
+def load_words(address: Value, count: int, kind: Any = Int32) -> list[Value]:
+    """Reads 1, 2 or 4 words, aligned to their size. The type of the address tells global from shared memory."""
+    return list(ptx(f"ld.{_access(address, count)} {operands(0, count)}, [${count}];", address, out=[kind] * count))
+
+
+def load(address: Value, kind: Any = Int32) -> Value:
+    return load_words(address, 1, kind)[0]
+
+
+def load_if(condition: Boolean, address: Value, otherwise: Value) -> Value:
+    result = Variable(otherwise)
+    with when(condition):
+        result.value = load(address, type(traced(otherwise)))
+    return result.value
+
+
+def store(address: Value, words: Sequence[Value], only_if: Value = None) -> None:
+    ptx(f"st.{_access(address, len(words))} [$0], {operands(1, len(words))};", address, *words, only_if=only_if)
+
+
+def fetch_add(address: Pointer, amount: Value) -> Int32:
+    return ptx("atom.relaxed.gpu.global.add.s32 $0, [$1], $2;", address, amount, out=Int32)
+
+
+def element(array: Pointer, index: Value, stride: Value = 4) -> Pointer:
+    """The address of an element, worked out in 64 bits."""
+    return array + Int64(index) * Int64(stride)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A dataclass of 32-bit fields that travels through memory. The assembler drops loads of fields left unused."""
+
+    @classmethod
+    def size(cls) -> int:
+        return 16 * int(ceil_div(len(fields(cls)), 4))
+
+    @classmethod
+    def read(cls: type[R], address: Value) -> R:
+        return cls(*(load(address + 4 * i, kind) for i, kind in enumerate(get_type_hints(cls).values())))
+
+    def write(self, address: Value) -> None:
+        """One lane of the calling warp writes."""
+        words = [getattr(self, field.name) for field in fields(self)]
+        words += [0] * (-len(words) % 4)
+        with when(elected()):
+            for i in range(0, len(words), 4):
+                store(address + 4 * i, words[i : i + 4])
+
+
+@dataclass(frozen=True)
+class Array:
+    """One vector or number for each (batch, row, head). Strides are in bytes. The address is null if it is absent."""
+
+    address: Pointer
+    batch_stride: Int64
+    row_stride: Int64
+    head_stride: Int64
+
+    def at(self, batch: Int32, row: Int32, head: Int32) -> Pointer:
+        start = element(self.address, batch, self.batch_stride)
+        return element(element(start, row, self.row_stride), head, self.head_stride)
+
+
+@dataclass(frozen=True)
+class Table:
+    """One number for each (sequence, head), likewise."""
+
+    address: Pointer
+    batch_stride: Int32
+    head_stride: Int32
+
+    def at(self, sequence: Value, head: Int32) -> Pointer:
+        return element(element(self.address, sequence, self.batch_stride), head, self.head_stride)
+
+    def get(self, sequence: Int32, head: Int32, default: float) -> Float32:
+        return load_if(self.address != 0, self.at(sequence, head), default)

@@ -1,0 +1,136 @@
+"""Writes finished rows straight from registers, each row guarded, so that no store can reach a neighbour's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from build_kernels.device.arithmetic import pack, unpack
+from build_kernels.device.masks import Columns
+from build_kernels.device.memory import Array, Record, Table, element, load, store
+from build_kernels.device.softmax import Rows, Softmax
+from build_kernels.device.threads import thread_index, transpose
+from build_kernels.device.tracing import Pointer, Value, Variable, either, ptx, when, where
+from build_kernels.device.work import Place, Work
+
+
+@dataclass(frozen=True)
+class Cut(Record):
+    """A tile of queries whose keys were split. Its pieces' partial rows start at `first`, `second`, and evenly on."""
+
+    pieces: Int32
+    """Zero if the record is unused."""
+    first: Int32
+    second: Int32
+    tokens: Int32
+    batch: Int32
+    row: Int32
+    head: Int32
+
+
+@dataclass(frozen=True)
+class Partials:
+    """The workspace in which pieces leave normalised float32 rows, and their log-sum-exps, for `combine`."""
+
+    cuts: Pointer
+    values: Pointer
+    lses: Pointer
+    token_rows: Int32
+    piece_rows: Int32
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Array
+    lse: Array
+    value_dim: Int32
+    partials: Partials
+
+
+@dataclass(frozen=True)
+class Sinks:
+    logits: Table
+    item_bytes: Int32
+    """Four, or two for the output's own type."""
+
+    def get(self, head: Int32, wanted: Boolean, dtype: str) -> Float32:
+        sink, address = Variable(-math.inf), self.logits.at(0, head)
+
+        def wide() -> None:
+            sink.value = load(address, Float32)
+
+        def narrow() -> None:
+            sink.value = unpack([ptx("ld.global.u16 $0, [$1];", address, out=Int32)], dtype)[0]
+
+        with when(wanted & (self.logits.address != 0)):
+            either(self.item_bytes == 4, wide, narrow)
+        return sink.value
+
+
+@dataclass(frozen=True)
+class Writer:
+    """One thread's share of the output: `columns`, counted from `first_column`, of the rows at `places`."""
+
+    results: Results
+    sinks: Sinks
+    dtype: str
+    places: Sequence[Place]
+    columns: Columns
+    first_column: Value
+    store_words: int = 4
+
+    def prepare(self, work: Work, softmax: Softmax) -> list[Float32]:
+        """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
+        factors, results, whole = [], self.results, work.partial < 0
+        for r, place in enumerate(self.places):
+            sink = self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)
+            factor, lse = softmax.finish(r, sink)
+            factors.append(factor * work.value_scale)
+            with when((~whole | (results.lse.address != 0)) & _owned(work, place) & (self.columns.first == 0)):
+                partial = element(results.partials.lses, self._partial_row(work, place))
+                store(where(whole, _address(results.lse, work, place), partial), [lse])
+        return factors
+
+    def write(self, work: Work, rows: Rows) -> None:
+        def whole() -> None:
+            for row, place in zip(rows, self.places, strict=True):
+                self._write_rounded(_address(self.results.out, work, place), row, _owned(work, place))
+
+        def partial() -> None:
+            for row, place in zip(rows, self.places, strict=True):
+                with when(_owned(work, place)):
+                    self._write_partial(self._partial_row(work, place), row)
+
+        either(work.partial < 0, whole, partial)
+
+    def _write_rounded(self, address: Pointer, row: Sequence[Float32], owned: Boolean) -> None:
+        """The lanes of a row first trade words, so that each stores a run of them."""
+        n, period = self.store_words, self.columns.period
+        lanes = min(period // 2, n)
+        lane = thread_index() & (lanes - 1)
+        first = self.first_column + self.columns.first + lane * (period - 2)
+        address, width = address + Int64(2 * first), where(owned, self.results.value_dim - first, 0)
+        words = pack(row, self.dtype)
+        for i in range(0, len(words), n):
+            run = (words[i : i + n] + words[:n])[:n]
+            store(address + 2 * i * period, transpose(run) if lanes > 1 else run, only_if=width > i * period)
+
+    def _write_partial(self, index: Int32, row: Sequence[Float32]) -> None:
+        first, dim = self.first_column + self.columns.first, self.results.value_dim
+        address = element(self.results.partials.values, index, 4 * dim) + Int64(4 * first)
+        for i in range(0, len(row), 2):
+            store(address + 4 * self.columns.offset(i), row[i : i + 2], only_if=dim - first > self.columns.offset(i))
+
+    def _partial_row(self, work: Work, place: Place) -> Int32:
+        return work.partial + place.token * self.results.partials.token_rows + place.head
+
+
+def _owned(work: Work, place: Place) -> Boolean:
+    return place.used & (place.token < work.tokens)
+
+
+def _address(array: Array, work: Work, place: Place) -> Pointer:
+    return array.at(work.q_batch, work.q_row + place.token, work.head + place.head)

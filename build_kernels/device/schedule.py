@@ -1,0 +1,222 @@
+"""The scheduler: one warp of each block that decides what the block computes, and queues it.
+
+By tickets. Each tile of queries has a ticket. Tickets run through sections of a few slabs, whose keys fit in L2, and
+within a section from the longest tile to the shortest. Blocks draw them from `counter` or, if there is none, take
+them in waves, back and forth. The first `pairs` tickets each stand for a long tile and a short one, so that causal
+work is even without a counter. With `splits`, each tile is cut into that many pieces with a ticket each.
+
+By shares, if `team` is set. All tiles of keys are laid end to end and each team of blocks takes an equal share,
+cutting tiles of queries where it must. The blocks of a team read the same keys at the same time, for different heads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Boolean, Int32
+
+from build_kernels.device.arguments import ForwardArguments
+from build_kernels.device.memory import element, fetch_add
+from build_kernels.device.pipeline import Cursor
+from build_kernels.device.results import Cut
+from build_kernels.device.sequences import Sequence, Walk
+from build_kernels.device.threads import block_count, block_index, from_lane, lane_index
+from build_kernels.device.tracing import Value, Variable, ceil_div, either, maximum, minimum, repeat, when, where
+from build_kernels.device.work import Queue, Work
+
+START_COST = 1
+"""What beginning a tile of queries costs, in tiles of keys."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    first: Int32
+    tiles: Int32
+    """At least one: queries that see nothing go through one hidden tile."""
+    length: Int32
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A tile of queries."""
+
+    sequence: Sequence
+    slab: Int32
+    position: Int32
+    tokens: Int32
+
+
+class Scheduler:
+    def __init__(self, arguments: ForwardArguments, queue: Queue, groups: int, tile_k: int) -> None:
+        self._arguments, self._order, self._sequences = arguments, arguments.order, arguments.sequences
+        self._queue, self._cursor = queue, Cursor(queue.ring)
+        self._tile_tokens, self._tile_k = groups * arguments.packing.group_tokens, tile_k
+
+    def run(self) -> None:
+        either(self._order.team == 0, self._by_tickets, self._by_shares)
+        self._queue.close(self._cursor)
+
+    def _by_tickets(self) -> None:
+        order, sequences = self._order, self._sequences
+        slabs = self._arguments.packing.slabs * order.splits
+        walk = Walk(sequences, lambda sequence: self._query_tiles(sequence) * slabs)
+        wait_until_low = self._queue.running_low.waiter()
+        ticket, wave, half = Variable(block_index()), Variable(0), Variable(0)
+        index, slab, tile = Variable(0), Variable(0), Variable(0)
+
+        def packed() -> None:
+            index.value, start = walk.find(ticket.value)
+            with when(index.value < sequences.count):
+                tiles = self._query_tiles(sequences[index.value])
+                slab.value, tile.value = self._in_sections(ticket.value - start, slabs, tiles)
+
+        def dense() -> None:
+            overall, tile.value = self._dense_ticket(ticket.value, half.value, sequences.batch * slabs)
+            index.value, slab.value = overall // slabs, overall % slabs
+
+        def more() -> Boolean:
+            either(sequences.queries.cu_seqlens != 0, packed, dense)
+            return index.value < sequences.count
+
+        with repeat(more):
+            unit = self._unit(sequences[index.value], slab.value // order.splits, tile.value)
+            queued = self._put_split(unit, slab.value % order.splits, ticket.value)
+            half.value = where(ticket.value < order.pairs, half.value ^ 1, 0)
+            with when(half.value == 0):
+                wave.value += 1
+                ticket.value = self._ticket_in_wave(wave.value)
+            with when(order.counter != 0):
+                with when(queued):
+                    wait_until_low()  # a ticket drawn any sooner might be better taken by another block
+                with when(lane_index() == 0):
+                    ticket.value = block_count() + fetch_add(order.counter, 1)
+                ticket.value = from_lane(ticket.value, 0)
+
+    def _ticket_in_wave(self, wave: Int32) -> Int32:
+        turns = wave - self._order.pairs // block_count()
+        backwards = (turns > 0) & (turns & 1 == 1)
+        return wave * block_count() + where(backwards, block_count() - 1 - block_index(), block_index())
+
+    def _dense_ticket(self, ticket: Int32, half: Int32, slabs: Int32) -> tuple[Int32, Int32]:
+        """The slab, counted over the whole batch, and the tile. The slab is `slabs` once the tickets have run out."""
+        pairs, tiles = self._order.pairs, ceil_div(self._sequences.queries.rows, self._tile_tokens)
+        slab, tile = Variable(slabs), Variable(0)
+        with when(ticket < pairs):
+            slab.value = 2 * (ticket // tiles) + half
+            tile.value = where(half == 0, tiles - 1 - ticket % tiles, ticket % tiles)
+        with when((ticket >= pairs) & (ticket + pairs < slabs * tiles)):
+            paired = 2 * (pairs // tiles)
+            slab.value, tile.value = self._in_sections(ticket - pairs, slabs - paired, tiles)
+            slab.value += paired
+        return slab.value, tile.value
+
+    def _in_sections(self, ticket: Int32, slabs: Int32, tiles: Int32) -> tuple[Int32, Int32]:
+        """The odd section comes first, so that the last is a whole one and ends in many short tiles."""
+        width = minimum(ceil_div(self._order.section_tiles, tiles), slabs)
+        missing = (width - slabs % width) % width
+        first = maximum((ticket // tiles + missing) // width * width - missing, 0)
+        width = where(first == 0, width - missing, width)
+        within = ticket - first * tiles
+        return first + within % width, tiles - 1 - within // width
+
+    def _put_split(self, unit: Unit, piece: Int32, ticket: Int32) -> Boolean:
+        """Queues one of a unit's `splits` pieces, unless it has too few keys to have that one."""
+        keys = self._keys(unit.sequence, unit.position, unit.tokens)
+        size, partial = Variable(keys.tiles), Variable(-1)
+        with when((self._order.splits > 1) & (keys.tiles > 1)):
+            size.value = ceil_div(keys.tiles, self._order.splits)
+            queries, partials = unit.sequence.queries, self._arguments.results.partials
+            token = queries.batch * self._sequences.queries.rows + queries.start + unit.position
+            first = token * partials.token_rows + unit.slab * self._arguments.packing.heads
+            partial.value = first + piece * partials.piece_rows
+            with when(piece == 0):
+                self._record_cut(ticket, unit, ceil_div(keys.tiles, size.value), first, first + partials.piece_rows)
+        begin = piece * size.value
+        with when(begin < keys.tiles):
+            self._put(unit, keys, begin, minimum(begin + size.value, keys.tiles), partial.value)
+        return begin < keys.tiles
+
+    def _by_shares(self) -> None:
+        """Block `b` has two places for partial rows: `b` to continue a cut unit, and `blocks + b` to begin one."""
+        team, sequences = self._order.team, self._sequences
+        crews, rows = self._arguments.packing.slabs // team, self._arguments.results.partials.piece_rows // team
+
+        def all_keys(sequence: Sequence) -> Keys:
+            return self._keys(sequence, 0, sequence.queries.length)
+
+        walk = Walk(sequences, lambda s: self._query_tiles(s) * crews * (START_COST + all_keys(s).tiles))
+        total = walk.total()
+        share = maximum(ceil_div(total, block_count() // team), self._order.least_share)
+        position = Variable(block_index() // team * share)
+        limit = minimum(position.value + share, total)
+        Cut(*[0] * 7).write(self._cut_address(block_index()))
+        with repeat(lambda: position.value < limit):
+            index, start = walk.find(position.value)
+            sequence = sequences[index]
+            keys = all_keys(sequence)
+            number = (position.value - start) // (START_COST + keys.tiles)
+            origin = start + number * (START_COST + keys.tiles) + START_COST
+            begin, end = maximum(position.value - origin, 0), minimum(limit - origin, keys.tiles)
+            unit = self._unit(sequence, number % crews * team + block_index() % team, number // crews)
+            slot = block_index() + where(begin == 0, block_count(), 0)
+            with when(begin < end):
+                self._put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
+                with when((begin == 0) & (end < keys.tiles)):
+                    pieces = 1 + ceil_div(keys.tiles - end, share)
+                    self._record_cut(block_index(), unit, pieces, slot * rows, (block_index() + team) * rows)
+            position.value = origin + keys.tiles
+
+    def _query_tiles(self, sequence: Sequence) -> Int32:
+        length = sequence.queries.length
+        taken = (length >= self._order.shortest) & (length <= self._order.longest)
+        return where(taken, ceil_div(length, self._tile_tokens), 0)
+
+    def _unit(self, sequence: Sequence, slab: Int32, tile: Int32) -> Unit:
+        position = tile * self._tile_tokens
+        return Unit(sequence, slab, position, minimum(sequence.queries.length - position, self._tile_tokens))
+
+    def _keys(self, sequence: Sequence, position: Value, tokens: Int32) -> Keys:
+        """The tiles of keys that any of these queries sees."""
+        window, length = self._arguments.window, sequence.keys.length
+        diagonal = position + length - sequence.queries.length
+        first = Variable(maximum(window.first(diagonal), 0))
+        with when(first.value > 0):
+            first.value -= first.value % self._arguments.cache.copy_rows
+        count = window.end(diagonal + tokens - 1, length) - first.value
+        return Keys(first.value, maximum(ceil_div(count, self._tile_k), 1), where(count > 0, length, 0))
+
+    def _put(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Int32) -> None:
+        packing, scoring, sequence = self._arguments.packing, self._arguments.scoring, unit.sequence
+        kv_head = unit.slab // packing.slabs_per_kv_head
+        q_descale, k_descale, v_descale = (
+            table.get(sequence.index, kv_head, 1.0)
+            for table in (scoring.q_descale, scoring.k_descale, scoring.v_descale)
+        )
+        work = Work(
+            tiles=end - begin,
+            first_key=keys.first + begin * self._tile_k,
+            length=keys.length,
+            diagonal=unit.position + sequence.keys.length - sequence.queries.length,
+            sequence=sequence.index,
+            position=unit.position,
+            tokens=unit.tokens,
+            head=unit.slab * packing.heads,
+            q_batch=sequence.queries.batch,
+            q_row=sequence.queries.start + unit.position,
+            k_batch=sequence.keys.batch,
+            k_row=sequence.keys.start,
+            kv_head=kv_head,
+            partial=partial,
+            has_sink=where(begin == 0, 1, 0),
+            scale=scoring.scale * q_descale * k_descale,
+            value_scale=v_descale,
+        )
+        self._queue.put(self._cursor, work)
+
+    def _cut_address(self, index: Int32) -> Value:
+        return element(self._arguments.results.partials.cuts, index, Cut.size())
+
+    def _record_cut(self, index: Int32, unit: Unit, pieces: Int32, first: Int32, second: Int32) -> None:
+        queries, head = unit.sequence.queries, unit.slab * self._arguments.packing.heads
+        cut = Cut(pieces, first, second, unit.tokens, queries.batch, queries.start + unit.position, head)
+        cut.write(self._cut_address(index))

@@ -1,0 +1,102 @@
+"""Where each sequence's queries and keys lie: dense, packed, or in a cache with lengths of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cutlass import Int32
+
+from build_kernels.device.memory import element, load, load_if
+from build_kernels.device.threads import WARP, count_lanes, from_lane, lane_index, running_sum
+from build_kernels.device.tracing import Pointer, Variable, clamp, loop, repeat, when, where
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive rows of one batch entry of an array."""
+
+    batch: Int32
+    start: Int32
+    length: Int32
+
+
+@dataclass(frozen=True)
+class Sequence:
+    index: Int32
+    """Its row in tables with one for each sequence."""
+    queries: Span
+    keys: Span
+
+
+@dataclass(frozen=True)
+class Side:
+    """The queries or the keys of a batch. Lengths from the device are clamped, so no span leaves the array."""
+
+    cu_seqlens: Pointer
+    """Null unless packed."""
+    rows: Int32
+
+    def span(self, index: Int32, batch: Int32) -> Span:
+        """Two more spans follow a packed batch's own: the rows after its last sequence, and those before its first."""
+        start, end = Variable(0), Variable(self.rows)
+        with when(self.cu_seqlens != 0):
+            first = load_if(index <= batch, element(self.cu_seqlens, index), 0)
+            last = load_if(index != batch, element(self.cu_seqlens, where(index < batch, index + 1, 0)), self.rows)
+            start.value = clamp(first, 0, self.rows)
+            end.value = clamp(last, start.value, self.rows)
+        return Span(where(self.cu_seqlens != 0, 0, index), start.value, end.value - start.value)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    queries: Side
+    keys: Side
+    seqlens_k: Pointer
+    batch: Int32
+    count: Int32
+    """`batch`, or two more to take in the packed rows that no sequence owns, as sequences with no keys."""
+
+    def __getitem__(self, index: Int32) -> Sequence:
+        real = index < self.batch
+        entry = where(real, index, 0)
+        keys = self.keys.span(entry, self.batch)
+        used = Variable(keys.length)
+        with when(self.seqlens_k != 0):
+            used.value = clamp(load(element(self.seqlens_k, entry)), 0, keys.length)
+        keys = Span(keys.batch, keys.start, where(real, used.value, 0))
+        return Sequence(entry, self.queries.span(index, self.batch), keys)
+
+
+class Walk:
+    """Lays the sequences end to end, each `size` long, and finds positions in them. A warp sizes 32 at a time."""
+
+    def __init__(self, sequences: Sequences, size: Callable[[Sequence], Int32]) -> None:
+        self._sequences = sequences
+        self._size = size
+        self._first = Variable(-WARP)
+        self._start = Variable(0)  # of this lane's sequence
+        self._end = Variable(0)
+
+    def total(self) -> Int32:
+        sizes = Variable(0)
+        for first in loop(0, self._sequences.count, WARP):
+            sizes.value += self._lane_size(first)
+        return from_lane(running_sum(sizes.value), WARP - 1)
+
+    def find(self, position: Int32) -> tuple[Int32, Int32]:
+        """The sequence at `position`, `count` or more past the end, and where it starts. Positions never go back."""
+        first, count = self._first, self._sequences.count
+        with repeat(lambda: (position >= from_lane(self._end.value, WARP - 1)) & (first.value + WARP < count)):
+            first.value += WARP
+            size = self._lane_size(first.value)
+            self._end.value = from_lane(self._end.value, WARP - 1) + running_sum(size)
+            self._start.value = self._end.value - size
+        lane = count_lanes(self._end.value <= position)
+        return first.value + lane, from_lane(self._start.value, lane)
+
+    def _lane_size(self, first: Int32) -> Int32:
+        index, size = first + lane_index(), Variable(0)
+        with when(index < self._sequences.count):
+            size.value = self._size(self._sequences[index])
+        return size.value

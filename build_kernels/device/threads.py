@@ -1,0 +1,148 @@
+"""Where a thread is, and how the lanes of a warp, the warps of a block and successive launches work together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cutlass import Boolean, Int32, cute
+
+from build_kernels.device.tracing import Value, either, ptx, traced, when, where
+
+WARP = 32
+WARPGROUP = 128
+REGISTER_FILE = 65536
+MOST_REGISTERS = 248
+
+
+def thread_index() -> Int32:
+    return cute.arch.thread_idx()[0]
+
+
+def block_index() -> Int32:
+    return cute.arch.block_idx()[0]
+
+
+def block_count() -> Int32:
+    return cute.arch.grid_dim()[0]
+
+
+def lane_index() -> Int32:
+    return thread_index() & (WARP - 1)
+
+
+def warp_index() -> Int32:
+    return uniform(thread_index() >> 5)
+
+
+def _shuffle(mode: str, value: Value, lane: Value, bound: int) -> Value:
+    value = traced(value)
+    return ptx(f"shfl.sync.{mode}.b32 $0, $1, $2, {bound}, -1;", value, lane, out=type(value))
+
+
+def from_lane(value: Value, lane: Value) -> Value:
+    return _shuffle("idx", value, lane, WARP - 1)
+
+
+def from_partner(value: Value, distance: int) -> Value:
+    """The value in the lane whose index differs by the bits of `distance`."""
+    return _shuffle("bfly", value, distance, WARP - 1)
+
+
+def uniform(value: Value) -> Value:
+    """Tells the assembler that all lanes hold this value, so that what depends on it uses uniform registers."""
+    return from_lane(value, 0)
+
+
+def across(lanes: int, combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    """Reduces over each run of `lanes` lanes, and gives all of them the result."""
+    for step in range(lanes.bit_length() - 1):
+        value = combine(value, from_partner(value, 1 << step))
+    return value
+
+
+def running_sum(value: Int32) -> Int32:
+    """The sum over this lane and those before it."""
+    for distance in (1, 2, 4, 8, 16):
+        value += where(lane_index() >= distance, _shuffle("up", value, distance, 0), 0)
+    return value
+
+
+def transpose(words: Sequence[Int32]) -> list[Int32]:
+    """Within each run of `len(words)` lanes, lane `i` gets word `i` of every lane."""
+    words = list(words)
+    for distance in (1 << step for step in range(len(words).bit_length() - 1)):
+        upper = (thread_index() & distance) != 0
+        for low in (i for i in range(len(words)) if not i & distance):
+            high = low + distance
+            received = from_partner(where(upper, words[low], words[high]), distance)
+            words[low], words[high] = where(upper, received, words[low]), where(upper, words[high], received)
+    return words
+
+
+def any_lane(condition: Boolean) -> Boolean:
+    return ptx("vote.sync.any.pred $0, $1, -1;", condition, out=Boolean)
+
+
+def count_lanes(condition: Boolean) -> Int32:
+    return ptx("{ .reg .b32 votes; vote.sync.ballot.b32 votes, $1, -1; popc.b32 $0, votes; }", condition, out=Int32)
+
+
+def elected() -> Boolean:
+    """True in one lane of the warp."""
+    return ptx("elect.sync _|$0, -1;", out=Boolean)
+
+
+def sync_warp() -> None:
+    ptx("bar.warp.sync -1;")
+
+
+def sync_block() -> None:
+    ptx("bar.sync 0;")
+
+
+def follow_previous_launch() -> None:
+    """Waits for the stream's earlier work, then lets the next launch begin its own set-up."""
+    ptx("griddepcontrol.wait;")
+    ptx("griddepcontrol.launch_dependents;")
+
+
+@dataclass(frozen=True)
+class Role:
+    """The job of a helper warpgroup, as a function of its warp's index within it, and its threads' registers."""
+
+    run: Callable[[Int32], None]
+    registers: int
+
+    @classmethod
+    def of_warps(cls, jobs: Sequence[Callable[[], None]], registers: int) -> Role:
+        def run(warp: Int32) -> None:
+            for index, job in enumerate(jobs):
+                with when(warp == index):
+                    job()
+
+        return cls(run, registers)
+
+
+def run_roles(helpers: Sequence[Role], compute: Callable[[Int32], None], groups: int) -> None:
+    """Runs the helpers on the first warpgroups and `compute` on `groups` more, which get all the spare registers."""
+    warpgroups, warp = len(helpers) + groups, warp_index()
+    at_launch = REGISTER_FILE // WARPGROUP // warpgroups // 8 * 8
+    spare = (at_launch * warpgroups - sum(role.registers for role in helpers)) // groups // 8 * 8
+
+    def resize(registers: int) -> None:
+        if at_launch <= MOST_REGISTERS:
+            ptx(f"setmaxnreg.{'inc' if registers > at_launch else 'dec'}.sync.aligned.u32 {registers};")
+
+    def branch(index: int) -> None:
+        def helper() -> None:
+            resize(helpers[index].registers)
+            helpers[index].run(warp & 3)
+
+        if index < len(helpers):
+            either(warp >> 2 == index, helper, lambda: branch(index + 1))
+        else:
+            resize(min(spare, MOST_REGISTERS))
+            compute((warp >> 2) - index)
+
+    branch(0)

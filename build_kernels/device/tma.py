@@ -1,0 +1,36 @@
+"""Copies by the tensor memory accelerator, through maps whose axes are (dim, head, row, batch)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Int32, Int64
+
+from build_kernels.device.pipeline import Barrier
+from build_kernels.device.shared import Tile
+from build_kernels.device.tracing import Value, operands, ptx
+
+AXES = ("dim", "head", "row", "batch")
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor map among the kernel's parameters. One lane issues each copy; what lies out of bounds reads as zero."""
+
+    address: Int64
+
+    def warm(self) -> None:
+        ptx("prefetch.tensormap [$0];", self.address)
+
+    def load(self, tile: Tile, place: tuple[Int32, Int32, Int32], barrier: Barrier, first_row: Value = 0) -> None:
+        """Copies one box for each panel, from `place`, which is (head, row, batch), to `first_row` of the tile."""
+        copy = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        for panel in range(tile.panels):
+            inputs = tile.line(first_row, panel), barrier.address, self.address, panel * tile.panel_columns, *place
+            ptx(f"{copy} [$0], [$2, {operands(3, 4)}], [$1];", *inputs)
+
+    def prefetch(self, tile: Tile, place: tuple[Int32, Int32, Int32]) -> None:
+        """Brings into L2 what `load` would copy."""
+        for panel in range(tile.panels):
+            text = f"cp.async.bulk.prefetch.tensor.4d.L2.global.tile [$0, {operands(1, 4)}];"
+            ptx(text, self.address, panel * tile.panel_columns, *place)

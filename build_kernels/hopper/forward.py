@@ -1,0 +1,202 @@
+"""Attention on Hopper: one persistent kernel for prefill and decode.
+
+Warps          0 schedules, and 1, 2 and 3 load Q, K and V. One warpgroup widens an fp8 cache, if there is one.
+               Each further warpgroup computes 64 rows, or, for MLA, a slice of their columns.
+Pipelines      work    scheduler -> all           Q       loader -> one group
+               K, V    loader -> [widener ->] all groups; for MLA, V is the first columns of K's tile
+Shared memory  the rings of Q, K and V, and a kilobyte of barriers and work. The output goes from registers to memory.
+
+A step issues the last tile's weights times V and then this tile's Q times K, and does the softmax while the other
+groups use the tensor cores. Steps run on across pieces of work: one piece is written out under the next one's Q K.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from cutlass import Int32
+
+from build_kernels.device.arguments import ForwardArguments
+from build_kernels.device.loaders import CacheLoader, QueryLoader
+from build_kernels.device.pipeline import Cursor, Stage, Turns
+from build_kernels.device.results import Writer
+from build_kernels.device.schedule import Scheduler
+from build_kernels.device.scores import Bias, CapAndSlope, Held, Mask, NoBias
+from build_kernels.device.shared import SharedMemory, Tile
+from build_kernels.device.softmax import Softmax
+from build_kernels.device.threads import WARPGROUP, Role, follow_previous_launch, run_roles
+from build_kernels.device.tracing import Value, Variable, either, loop, repeat, when
+from build_kernels.device.widen import Widener
+from build_kernels.device.work import Queue, Work
+from build_kernels.hopper import wgmma
+from build_kernels.tuning import ForwardTuning, forward_types
+from fmha_runtime.manifest import Spec
+
+
+class Kernel:
+    Arguments = ForwardArguments
+    cluster = 1
+
+    def __init__(self, spec: Spec, tuning: ForwardTuning) -> None:
+        self.spec, self.tuning, self.types = spec, tuning, forward_types(spec)
+        self.row_groups = tuning.tile_q // wgmma.ROWS
+        self.slices = tuning.slices(spec)
+        self.groups = self.row_groups * self.slices
+        self.tile_q, self.tile_k = tuning.tile_q, tuning.tile_k
+        self.memory = memory = SharedMemory()
+        self.wideners: list[Widener] = []
+        query_tile = Tile(wgmma.ROWS, spec.head_dim, spec.dtype)
+        self.q_loader = QueryLoader(memory, query_tile, tuning.q_stages, self.row_groups, readers=4 * self.slices)
+        self.k_loader, self.keys = self._feed(spec.head_dim, spec.dtype, clears=self.slices > 1)
+        self.v_loader, self.values = self.k_loader, self.keys
+        if self.slices == 1:
+            self.v_loader, self.values = self._feed(spec.value_dim, self.types.weights, clears=True)
+        self.threads = WARPGROUP * (1 + bool(self.wideners) + self.groups)
+        self.queue = Queue(memory, readers=self.threads // 32 - (1 if self.slices == 1 else 2))
+        self.shared_bytes = memory.bytes
+        self.tiles = {"q": query_tile, "k": self.k_loader.tile, "v": self.v_loader.tile}
+
+    def _feed(self, columns: int, dtype: str, *, clears: bool) -> tuple[CacheLoader, CacheLoader | Widener]:
+        """The loader of a cache, and the last link of the chain that brings it to the tensor cores as `dtype`."""
+        tile, direct, readers = (
+            Tile(self.tile_k, columns, self.spec.kv_dtype),
+            dtype == self.spec.kv_dtype,
+            4 * self.groups,
+        )
+        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears)
+        if direct:
+            return loader, loader
+        self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers))
+        return loader, self.wideners[-1]
+
+    def run(self, arguments: ForwardArguments) -> None:
+        self.memory.initialise()
+        follow_previous_launch()
+        feeders = [
+            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k).run(),
+            lambda: self.q_loader.run(self.queue, arguments.q, arguments.packing),
+            lambda: self.k_loader.run(self.queue, arguments.k, arguments.cache, paces=True),
+        ]
+        if self.slices == 1:
+            feeders.append(lambda: self.v_loader.run(self.queue, arguments.v, arguments.cache))
+        roles = [Role.of_warps(feeders, self.tuning.helper_registers)]
+        if self.wideners:
+            roles.append(Role(lambda _: self._widen(), self.tuning.helper_registers))
+        run_roles(roles, lambda group: Group(self, arguments, group).run(), self.groups)
+
+    def _widen(self) -> None:
+        steps = [widener.stepper() for widener in self.wideners]
+        for _, tiles in self.queue:
+            for _ in loop(0, tiles):
+                for step in steps:
+                    step()
+
+
+class Group:
+    """A warpgroup that computes."""
+
+    def __init__(self, kernel: Kernel, arguments: ForwardArguments, group: Int32) -> None:
+        self.kernel, spec = kernel, kernel.spec
+        row_group, self.slice = (group, 0) if kernel.slices == 1 else (group // kernel.slices, group % kernel.slices)
+        self.turns = Turns(group, kernel.groups if kernel.tuning.turns else 1)
+        self.queue = Cursor(kernel.queue.ring)
+        self.q_ring = Cursor(kernel.q_loader.ring, row_group)
+        self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
+        self.queries = wgmma.Fragment(spec.head_dim, spec.dtype) if kernel.tuning.q_in_registers else None
+        self.scores = wgmma.Accumulator(kernel.tile_k)
+        self.weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
+        self.output = wgmma.Accumulator(spec.value_dim // kernel.slices)
+        self.tiles = Variable(0)
+
+        places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
+        held = Held(self.scores, places, wgmma.thread_columns())
+        self.bias: Bias = (CapAndSlope if spec.biased else NoBias)(held, arguments.scoring)
+        self.mask = Mask(held, arguments.window, arguments.packing, row_group, kernel.tile_k)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write)
+        first_column = self.slice * self.output.columns
+        self.writer = Writer(
+            arguments.results,
+            arguments.sinks,
+            kernel.types.out,
+            places,
+            held.columns,
+            first_column,
+            kernel.tuning.store_words,
+        )
+
+    def run(self) -> None:
+        tiles = self.tiles
+        tiles.value = self.kernel.queue.take(self.queue)
+        with when(tiles.value > 0):
+            self.take_queries()
+            self.start_scores()
+            self.first_softmax()
+        with repeat(lambda: tiles.value > 0):
+            for tile in loop(1, tiles.value):
+                with self.turns.mine():
+                    self.start_output(accumulate=tile > 1)
+                    self.start_scores()
+                self.await_output(later=1)
+                self.await_scores(tile)
+                self.softmax.update(self.output.scale)
+            done, accumulate = self.queue.latest, tiles.value > 1
+            factors = self.writer.prepare(Work.read(done.address), self.softmax)
+            tiles.value = self.kernel.queue.take(self.queue)
+            finish = partial(self.finish, done, accumulate, factors)
+            either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
+
+    def finish(self, done: Stage, accumulate: Value, factors: list[Value], *, more: bool) -> None:
+        """The last product of one piece of work and, if there is `more`, the first tile of the next."""
+        if more and self.queries:
+            self.take_queries()
+        with self.turns.mine():
+            self.start_output(accumulate)
+            if more:
+                if not self.queries:
+                    self.take_queries()
+                self.start_scores()
+        self.await_output(later=int(more))
+        rows = [[value * factor for value in row] for row, factor in zip(self.output.read(), factors, strict=True)]
+        self.writer.write(Work.read(done.address), rows)
+        done.free.arrive()
+        if more:
+            self.first_softmax()
+
+    def work(self) -> Work:
+        return Work.read(self.queue.latest.address)
+
+    def take_queries(self) -> None:
+        stage = self.q_ring.next_full()
+        if self.queries:
+            self.queries.load(self.kernel.q_loader.tile.at(stage.address))
+            stage.free.arrive()
+
+    def start_scores(self) -> None:
+        keys = self.kernel.keys.tile.at(self.k_ring.next_full().address)
+        queries = self.queries or wgmma.Operand(self.kernel.q_loader.tile.at(self.q_ring.latest.address))
+        wgmma.multiply(self.scores, queries, wgmma.Operand(keys))
+
+    def await_scores(self, tile: Value) -> None:
+        wgmma.wait(self.scores)
+        if self.kernel.keys is not self.kernel.values:
+            self.k_ring.latest.free.arrive()
+        if not self.queries:
+            self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
+        self.bias.apply(self.work(), self.work().first_key + tile * self.kernel.tile_k)
+        self.mask.apply(self.work, tile)
+
+    def first_softmax(self) -> None:
+        scale = self.bias.begin(self.work())
+        self.mask.begin(self.work())
+        self.await_scores(0)
+        self.softmax.begin(scale)
+
+    def start_output(self, accumulate: Value) -> None:
+        values = replace(self.kernel.values.tile, columns=self.output.columns)
+        values = values.at(self.v_ring.next_full().address + self.slice * values.bytes)
+        wgmma.multiply(self.output, self.weights, wgmma.Operand(values, down=True), accumulate)
+
+    def await_output(self, later: int) -> None:
+        wgmma.wait(self.output, later=later)
+        self.v_ring.latest.free.arrive()

@@ -1,0 +1,81 @@
+"""Arguments that several kernels share, under the names that `build_kernels.device` gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fmha_runtime.problem import ITEM_BYTES, Layout, Problem
+from fmha_runtime.recipes.steps import Address, Argument
+
+Arguments = dict[str, Argument]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def nested(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:
+    return {f"{prefix}.{name}": value for name, value in arguments.items()}
+
+
+def _strided(operands: Mapping[str, Layout], name: str, axes: Mapping[str, int]) -> Arguments:
+    layout = operands.get(name)
+    strides = {axis: layout.strides[i] * ITEM_BYTES[layout.dtype] if layout else 0 for axis, i in axes.items()}
+    return {"address": Address(name), **{f"{axis}_stride": stride for axis, stride in strides.items()}}
+
+
+def vectors(operands: Mapping[str, Layout], name: str) -> Arguments:
+    """An `Array` over an operand laid out as (batch, row, head, dim)."""
+    return _strided(operands, name, {"batch": 0, "row": 1, "head": 2})
+
+
+def numbers(operands: Mapping[str, Layout], name: str) -> Arguments:
+    """An `Array` over an operand laid out as (batch, head, row)."""
+    return _strided(operands, name, {"batch": 0, "row": 2, "head": 1})
+
+
+def table(operands: Mapping[str, Layout], name: str) -> Arguments:
+    """A `Table` over an operand laid out as (batch, head)."""
+    return _strided(operands, name, {"batch": 0, "head": 1})
+
+
+def sinks(problem: Problem) -> Arguments:
+    logits = {**_strided(problem.operands, "sinks", {"head": 0}), "batch_stride": 0}
+    layout = problem.operands.get("sinks")
+    return {**nested("logits", logits), "item_bytes": ITEM_BYTES[layout.dtype] if layout else 0}
+
+
+def key_rows(problem: Problem) -> int:
+    """The most keys that the arrays can hold for one sequence."""
+    pages = problem.operands.get("page_table")
+    return problem.operands["k"].shape[1] * (pages.shape[1] if pages else 1)
+
+
+def sequences(problem: Problem) -> Arguments:
+    unowned = problem.fills_unowned_rows and "cu_seqlens_q" in problem.operands
+    return {
+        "queries.cu_seqlens": Address("cu_seqlens_q"),
+        "queries.rows": problem.operands["q"].shape[1],
+        "keys.cu_seqlens": Address("cu_seqlens_k"),
+        "keys.rows": key_rows(problem),
+        "seqlens_k": Address("seqlens_k"),
+        "batch": problem.batch,
+        "count": problem.batch + 2 * unowned,
+    }
+
+
+def window(problem: Problem) -> Arguments:
+    reaches = {"left": (problem.left, key_rows(problem)), "right": (problem.right, problem.operands["q"].shape[1])}
+    return {side: most if reach is None else min(reach, most) for side, (reach, most) in reaches.items()}
+
+
+def scoring(problem: Problem) -> Arguments:
+    arguments: Arguments = {"scale": problem.scale, "softcap": problem.softcap or 0.0}
+    arguments |= nested("slopes", table(problem.operands, "alibi_slopes"))
+    for name in ("q_descale", "k_descale", "v_descale"):
+        arguments |= nested(name, table(problem.operands, name))
+    return arguments
+
+
+def is_biased(problem: Problem) -> bool:
+    return problem.softcap is not None or "alibi_slopes" in problem.operands or problem.scale <= 0

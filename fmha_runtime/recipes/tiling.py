@@ -1,0 +1,110 @@
+"""How a kernel's tiles cover a problem, and how they are dealt to blocks. Uses only what the host knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fmha_runtime.manifest import Kernel
+from fmha_runtime.problem import Problem
+from fmha_runtime.recipes.arguments import ceil_div, key_rows
+
+LEAST_SHARE = 3
+"""Tiles of keys below which one more piece costs more to combine than it saves."""
+
+MOST_SHARED_SEQUENCES = 2048
+"""Every block sums all lengths to find its share. Past this many sequences, tickets are even enough."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A launch over the sequences that have at most `longest` queries, with `heads` query heads to a token."""
+
+    problem: Problem
+    kernel: Kernel
+    longest: int
+    heads: int
+
+    @classmethod
+    def best(cls, problem: Problem, kernel: Kernel, longest: int) -> Tiling:
+        """Packs the heads that share keys so as to make the fewest tiles."""
+        group, rows = group_size(problem), _group_rows(kernel)
+        options = [
+            cls(problem, kernel, longest, heads) for heads in range(min(group, rows), 0, -1) if group % heads == 0
+        ]
+        if problem.batch_invariant:  # the packing moves a window's first tile, so it must not depend on lengths
+            return next(option for option in options if rows % option.heads == 0)
+        return min(options, key=lambda option: option.units)
+
+    @property
+    def group_tokens(self) -> int:
+        return _group_rows(self.kernel) // self.heads
+
+    @property
+    def tokens(self) -> int:
+        return self.kernel.tile_q // _group_rows(self.kernel) * self.group_tokens
+
+    @property
+    def slabs(self) -> int:
+        return self.problem.operands["q"].shape[2] // self.heads
+
+    @property
+    def query_tiles(self) -> int:
+        """In the longest sequence."""
+        return ceil_div(self.longest, self.tokens)
+
+    @property
+    def key_tiles(self) -> int:
+        """The most that one tile of queries sees."""
+        problem, keys = self.problem, self.problem.max_len_k
+        if problem.left is not None:
+            keys = min(keys, problem.left + (self.longest if problem.right is None else problem.right + self.tokens))
+        return ceil_div(keys, self.kernel.tile_k)
+
+    @property
+    def most_units(self) -> int:
+        """A bound on the tiles of queries that holds whatever the lengths on the device."""
+        problem, rows = self.problem, self.problem.operands["q"].shape[1]
+        if "cu_seqlens_q" in problem.operands:
+            return (rows // self.tokens + problem.batch + 2) * self.slabs
+        return problem.batch * ceil_div(rows, self.tokens) * self.slabs
+
+    @property
+    def units(self) -> int:
+        """The tiles of queries to expect."""
+        return min(self.most_units, max(self.problem.batch * self.query_tiles, 1) * self.slabs)
+
+    def team(self, sms: int) -> int:
+        """The blocks in a team if the work is best dealt by shares, or else 0."""
+        problem = self.problem
+        if problem.num_splits or problem.batch_invariant or problem.batch > MOST_SHARED_SEQUENCES:
+            return 0
+        if self.key_tiles <= LEAST_SHARE or self.most_units * (key_rows(problem) // self.kernel.tile_k + 2) >= 1 << 30:
+            return 0
+        busy = self.units / (ceil_div(self.units, sms) * sms)
+        if self.query_tiles == 1:
+            worthwhile = has_key_lengths(problem) or busy < 0.9
+        else:  # shares give every tile all its sequence's keys, hidden or not
+            worthwhile = busy < 0.5 and 4 * self.longest <= self.key_tiles * self.kernel.tile_k
+        sizes = (size for size in range(min(self.slabs, 16), 0, -1) if self.slabs % size == 0)
+        return next(size for size in sizes if sms // size * size >= 0.96 * sms) if worthwhile else 0
+
+    def pairs(self, sms: int) -> int:
+        """Pairs the tiles of dense masked work, but for two waves of single ones that even out the end."""
+        problem, tiles = self.problem, self.query_tiles
+        if (problem.left is None) == (problem.right is None) or tiles == 1:
+            return 0
+        return max(problem.batch * self.slabs - ceil_div(2 * sms, tiles), 0) // 2 * tiles
+
+
+def group_size(problem: Problem) -> int:
+    return problem.operands["q"].shape[2] // problem.operands["k"].shape[2]
+
+
+def has_key_lengths(problem: Problem) -> bool:
+    return "seqlens_k" in problem.operands or "cu_seqlens_k" in problem.operands
+
+
+def _group_rows(kernel: Kernel) -> int:
+    """The rows that one copy of queries fills."""
+    box = next(parameter for parameter in kernel.parameters if parameter.name == "q")
+    return box.box[box.axes.index("row")]
