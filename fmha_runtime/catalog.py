@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import shlex
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -149,4 +150,8 @@ def pack_folders() -> dict[Path, str]:
 @cache
 def installed() -> Catalog:
     """The catalog of this process, read on first use."""
-    return Catalog.read(pack_folders())
+    catalog = Catalog.read(pack_folders())
+    if catalog.packs:  # with none, every call fails and names the faults
+        for fault in catalog.faults:
+            warnings.warn(fault, RuntimeWarning, stacklevel=2)
+    return catalog

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float32": 4, "int32": 4}
+ITEM_BYTES = {
+    **{"bool": 1, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1},
+    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,31 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None) -> Layout:
+        """Row-major unless `strides` says otherwise. Strides that address nothing are made uniform."""
+        if strides is None or 0 in shape:
+            strides = row_major(shape)
+        return cls(tuple(shape), tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)), dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The byte offsets of the lowest element and of the end of the highest."""
+        if 0 in self.shape:
+            return 0, 0
+        item = ITEM_BYTES[self.dtype]
+        reaches = [(extent - 1) * stride * item for extent, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + item
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous array."""
+    return tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)
@@ -45,4 +75,4 @@ class Problem:
     fills_unowned_rows: bool
     """The results are ours to allocate, so packed rows outside every sequence are written too."""
     values_in_keys: bool
-    """V starts at K's address and has K's strides."""
+    """MLA: V starts at K's address and has K's strides."""

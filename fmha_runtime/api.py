@@ -1,0 +1,135 @@
+"""The forward pass: `attention`, `plan` and `preload`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fmha_runtime import catalog, driver
+from fmha_runtime.calls import Operation, execute
+from fmha_runtime.catalog import Card
+from fmha_runtime.device_array import dtype_name
+from fmha_runtime.errors import ArgumentTypeError, MissingKernelError, PackError
+from fmha_runtime.launch import Job
+from fmha_runtime.plans import Plan
+from fmha_runtime.problem import Layout, Problem
+from fmha_runtime.validate import MLA_DIMS, Options, attention_problem, integer
+
+Array = Any
+"""A DeviceArray, a torch, CuPy or JAX array, or anything else on a GPU that has `__dlpack__`."""
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: Sequence[int | None] = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    seqlens_k: Array | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Array | None = None,
+    q_descale: Array | float | None = None,
+    k_descale: Array | float | None = None,
+    v_descale: Array | float | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | None = None,
+    lse: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+) -> Any:
+    """Exact attention. Returns `out`, or `(out, lse)` if `return_lse`, in the kind of array that `q` is.
+
+    Arrays are dense (batch, seq, heads, dim); packed (tokens, heads, dim), with `cu_seqlens_*`; or, for `k` and `v`,
+    paged (pages, page_size, kv_heads, dim), with `page_table` and `seqlens_k`. Masks are aligned bottom-right: with
+    c = i + len_k - len_q, row i sees keys c - left to c + right of `window`, and `causal` makes right 0.
+
+    The call is queued on `stream`, by default the current one of q's framework, and never waits for the GPU.
+    A bad argument raises an FmhaError before anything is launched.
+    """
+    arrays = (q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table,
+              q_descale, k_descale, v_descale, out, lse, workspace)  # fmt: skip
+    if type(window) is list:
+        window = tuple(window)
+    options = (causal, window, scale, softcap, max_seqlen_q, max_seqlen_k, num_splits, batch_invariant, return_lse)
+    results = execute(FORWARD, arrays, options, stream)
+    return tuple(results) if return_lse else results[0]
+
+
+def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
+    """Validates a call with `attention`'s arguments and loads its kernels, but launches nothing."""
+    arrays = (q, k, v, *(options.pop(name, None) for name in FORWARD.names[3:]))
+    stream = options.pop("stream", None)
+    if unknown := sorted(options.keys() - Options._fields):
+        raise ArgumentTypeError(f"plan takes the options of attention, and {unknown[0]} is not one")
+    return Plan(FORWARD, arrays, Options(**options), stream)
+
+
+def preload(
+    *, dtype: Any = None, head_dim: int | None = None, value_dim: int | None = None, device: int | None = None
+) -> int:
+    """Loads the kernels that serve queries of this dtype and these head dims (by default, all). Returns how many."""
+    gpu, installed = driver.device(device), catalog.installed()
+    specs = [kernel.spec for kernel in installed.kernels if gpu.card.runs(kernel.spec.arch)]
+    if dtype is not None:
+        specs = [spec for spec in specs if spec.dtype == dtype_name(dtype)]
+    if head_dim is not None:
+        head_dim = integer("head_dim", head_dim, 1)
+        value_dim = min(head_dim, MLA_DIMS[1]) if value_dim is None else integer("value_dim", value_dim, 1)
+        specs = [replace(spec, head_dim=head_dim, value_dim=value_dim) for spec in specs]
+    elif value_dim is not None:
+        raise ArgumentTypeError("value_dim was given without head_dim")
+    kernels = set()
+    for spec in set(specs):
+        with suppress(MissingKernelError, PackError):  # not every kind of kernel comes in every size
+            kernels.add(installed.find(spec, gpu.card))
+    if not kernels:
+        complaint = f"no installed kernel serves dtype={dtype} and head_dim={head_dim} on {gpu.card.name}"
+        raise MissingKernelError("\n".join([*installed.faults, complaint]))
+    for kernel in kernels:
+        gpu.function(kernel)
+    return len(kernels)
+
+
+def _forward_job(arrays: Mapping[str, Layout], options: tuple[Any, ...], card: Card) -> Job:
+    from fmha_runtime.recipes.forward import forward_recipe
+
+    problem, results = attention_problem(arrays, Options(*options))
+    return Job(
+        forward_recipe(problem, card, catalog.installed()),
+        problem.operands,
+        results,
+        aliases={"v": "k"} if problem.values_in_keys else {},
+        inspect=sequence_check(problem),
+    )
+
+
+def sequence_check(problem: Problem) -> Callable[[Callable[[str], Any]], None] | None:
+    """A job's `inspect`, for a problem that has lengths on the device."""
+    is_ragged = problem.operands.keys() & {"cu_seqlens_q", "cu_seqlens_k", "seqlens_k"}
+    return partial(_check_sequences, problem) if is_ragged else None
+
+
+def _check_sequences(problem: Problem, fetch: Callable[[str], Any]) -> None:
+    from fmha_runtime.checked import check_sequences
+
+    check_sequences(problem, fetch)
+
+
+FORWARD = Operation(
+    ("q", "k", "v", "sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table",
+     "q_descale", "k_descale", "v_descale", "out", "lse", "workspace"),
+    _forward_job,
+)  # fmt: skip
