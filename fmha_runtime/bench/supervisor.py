@@ -9,7 +9,7 @@ from __future__ import annotations
 import multiprocessing
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
@@ -67,7 +67,7 @@ def _receive(pipe: Connection, patience: float) -> Row | tuple[str | None, float
         return "the process died"
 
 
-def supervise(jobs: Sequence[Job], setup: Callable[[], str]) -> Iterator[Row]:
+def supervise(jobs: Sequence[Job], setup: Callable[[], str]) -> Generator[Row, None, None]:
     """A row for each job, in order. `setup` runs first in each child and describes the machine."""
     context = multiprocessing.get_context("fork")
     waiting = deque(jobs)

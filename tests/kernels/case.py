@@ -1,0 +1,100 @@
+"""A test case: the sizes, storage and options of one call, and random data for it."""
+
+from dataclasses import dataclass, fields
+
+import ml_dtypes
+import numpy as np
+
+FP8 = "float8_e4m3fn"
+DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, FP8: ml_dtypes.float8_e4m3fn}
+
+
+@dataclass
+class Sequence:
+    """One sequence's operands, (row, head, dim) in the dtypes of the call. Tests edit them in place."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    slopes: np.ndarray | None
+    descales: dict[str, np.ndarray]
+    """For each fp8 operand, by its name: a factor for each KV head."""
+
+    def real(self, name):
+        """The numbers that an operand stands for."""
+        stored, descale = getattr(self, name), self.descales.get(name, np.ones(1))
+        return stored.astype(np.float64) * np.repeat(descale, stored.shape[1] // len(descale))[:, None]
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    len_q: int | tuple[int, ...]
+    len_k: int | tuple[int, ...]
+    """One length for each sequence, or one for all."""
+    heads: int = 2
+    kv_heads: int = 1
+    dim: int = 64
+    value_dim: int | None = None
+    dtype: str = "bfloat16"
+    kv_dtype: str | None = None
+
+    causal: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: tuple[float, ...] | None = None
+    """Repeated over the heads."""
+    alibi: bool = False
+    num_splits: int | None = None
+    batch_invariant: bool = False
+
+    packed: bool = False
+    """Pack the operands even if their lengths are equal. Keys in a cache or in pages stay there."""
+    capacity: int | None = None
+    """Keys lie in a cache with so many slots a sequence, and `seqlens_k` says how many are used."""
+    page_size: int | None = None
+    unowned: tuple[int, int] = (0, 0)
+    """Packed rows before the first sequence and after the last."""
+    storage: str = "contiguous"
+    """Or `by_head` (heads outside rows), `sliced` (from a larger array), `fused` (K and V alternate in one array)."""
+    junk: float = np.nan
+    """What fills every slot that belongs to no sequence."""
+    values_in_keys: bool = False
+
+    gain: float = 1.0
+    """Multiplies the queries."""
+    seed: int = 0
+
+    def __repr__(self):
+        changed = [field.name for field in fields(self) if repr(getattr(self, field.name)) != repr(field.default)]
+        return f"Case({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def out_dtype(self):
+        return "bfloat16" if self.dtype == FP8 else self.dtype
+
+    @property
+    def head_sinks(self):
+        return None if self.sinks is None else np.resize(np.float32(self.sinks), self.heads)
+
+    def sequences(self):
+        rng = np.random.default_rng(self.seed)
+        lengths = np.broadcast(np.atleast_1d(self.len_q), np.atleast_1d(self.len_k))
+        return [self._sequence(rng, len_q, len_k) for len_q, len_k in lengths]
+
+    def _sequence(self, rng, len_q, len_k):
+        descales = {}
+
+        def normal(name, shape, dtype, gain=1.0):
+            values = rng.standard_normal(shape, np.float32)
+            if dtype != FP8:
+                return (gain * values).astype(DTYPES[dtype])
+            descales[name] = np.float32(gain / 32 * rng.uniform(0.7, 1.4, self.kv_heads))
+            return (32 * values).astype(DTYPES[FP8])
+
+        kv_dtype, value_dim = self.kv_dtype or self.dtype, self.value_dim or self.dim
+        q = normal("q", (len_q, self.heads, self.dim), self.dtype, self.gain)
+        k = normal("k", (len_k, self.kv_heads, self.dim), kv_dtype)
+        v = k[..., :value_dim] if self.values_in_keys else normal("v", (len_k, self.kv_heads, value_dim), kv_dtype)
+        slopes = np.float32(2 ** rng.uniform(-8, -1, self.heads)) if self.alibi else None
+        return Sequence(q, k, v, slopes, descales)

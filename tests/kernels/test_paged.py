@@ -1,0 +1,100 @@
+"""Keys and values in a pool of pages."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fmha_runtime as fmha
+from tests.kernels.arrays import lay_out
+from tests.kernels.case import Case
+from tests.kernels.checker import call, cases, check, gpu, memcheck, run, split, verify
+
+pytestmark = pytest.mark.usefixtures("device")
+
+PAGE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 80, 128, 144, 256, 1024)
+
+
+@cases(
+    *(Case(1, (150, 7), heads=4, kv_heads=2, page_size=size) for size in PAGE_SIZES),
+    *(Case(70, 150, heads=1, dim=128, causal=True, page_size=size) for size in PAGE_SIZES),
+    *(
+        gpu(Case((300, 1, 129), (1031, 2053, 129), heads=4, kv_heads=2, dim=dim, causal=True, page_size=size))
+        for dim in (64, 128, 256)
+        for size in (1, 8, 16, 48, 128, 528)
+    ),
+)
+def test_page_sizes(case):
+    check(case)
+
+
+@pytest.mark.parametrize("storage", ["by_head", "fused", "sliced"])
+@cases(
+    Case(1, (150, 16), heads=4, kv_heads=2, page_size=16),
+    Case(70, 90, heads=2, kv_heads=2, causal=True, page_size=16),
+    Case(2, 37, heads=2, kv_heads=2, page_size=1),
+)
+def test_memory_orders_of_the_pool(case, storage):
+    check(replace(case, storage=storage))
+
+
+@cases(
+    memcheck(Case((70, 1, 0, 3), (141, 64, 9, 0), causal=True, page_size=16)),
+    memcheck(Case(1, (33, 0, 130), dim=128, page_size=2)),
+    Case(70, 400, heads=1, window=(50, 0), sinks=(1.0,), page_size=16),
+    Case(70, 170, heads=1, dim=256, softcap=5.0, alibi=True, dtype="float16", page_size=32),
+    Case(70, 170, heads=1, dim=192, value_dim=128, page_size=16),
+    Case(3, (170, 20), dim=72, page_size=16),
+    Case(1, (128, 64), capacity=128, page_size=64),
+    Case(70, 128, heads=1, capacity=128, page_size=16),
+)
+def test_options_over_pages(case):
+    check(case)
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+@cases(
+    Case(1, 107, heads=4, dim=128, page_size=256),
+    Case(70, 107, heads=1, page_size=16),
+    gpu(Case(1, 107, heads=32, kv_heads=8, dim=128, page_size=256)),
+)
+def test_junk_in_unused_slots_changes_no_bit(case, junk):
+    assert run(replace(case, junk=junk)) == check(replace(case, junk=0.0))
+
+
+@pytest.mark.parametrize("len_q", [1, 40])
+def test_sequences_that_share_their_first_pages(len_q):
+    case = Case(len_q, (70, 90), causal=True, page_size=16)
+    first, second = sequences = case.sequences()
+    second.k[:48], second.v[:48] = first.k[:48], first.v[:48]
+    arguments, places = lay_out(case, sequences)
+    table = arguments["page_table"]
+    arguments["k"][table[1, :3]] = arguments["v"][table[1, :3]] = np.nan
+    table[1, :3] = table[0, :3]
+    verify(case, sequences, split(*call(arguments), places))
+
+
+def with_a_wrong_page(page):
+    case = Case(2, (40, 40), page_size=16)
+    sequences = case.sequences()
+    arguments, places = lay_out(case, sequences)
+    arguments["page_table"][1, 1] = page
+    verify(case, sequences[:1], split(*call(arguments), places)[:1])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("page", [-1, 10**6, 2**31 - 1])
+def test_a_page_outside_the_pool_harms_no_other_sequence(page):
+    with_a_wrong_page(page)
+
+
+def test_a_length_past_the_table_stays_within_it():
+    case = Case(1, (32, 32), capacity=32, page_size=16)
+    assert run(case, seqlens_k=np.int32([10**6, 32])) == check(case)
+
+
+def test_checked_mode_refuses_a_wrong_page_but_not_junk_in_unused_entries(monkeypatch):
+    monkeypatch.setenv("FMHA_AOT_CHECK", "1")
+    check(Case(2, (40, 9), page_size=16))
+    with pytest.raises(fmha.FmhaError, match="page_table"):
+        with_a_wrong_page(10**6)

@@ -1,0 +1,57 @@
+"""Every shipped kernel of the forward pass runs a small ragged case."""
+
+from dataclasses import replace
+
+import pytest
+
+from fmha_runtime import catalog, driver
+from fmha_runtime.launch import Launcher
+from tests.kernels.case import Case
+from tests.kernels.checker import check
+
+
+def case_for(kernel):
+    """One sequence ends just past a tile, on both sides; another has rows that see no key."""
+    spec = kernel.spec
+    if spec.kind == "combine":
+        return Case((2, 1), (400, 9), dtype=spec.dtype, capacity=400, num_splits=3, sinks=(5.0,))
+    case = Case(
+        (kernel.tile_q + 5, 9),
+        (2 * kernel.tile_k + 37, 3),
+        heads=1,
+        dim=spec.head_dim,
+        value_dim=spec.value_dim,
+        dtype=spec.dtype,
+        kv_dtype=spec.kv_dtype,
+        values_in_keys=spec.head_dim > 256,
+        causal=True,
+        softcap=4.0 if spec.biased else None,
+        alibi=spec.biased,
+    )
+    return replace(case, len_q=(3, 4), heads=3, page_size=16) if spec.kind == "decode" else case
+
+
+def pytest_generate_tests(metafunc):
+    shipped = catalog.Pack.read(catalog.shipped_folder()).kernels
+    kernels = [kernel for kernel in shipped if kernel.spec.kind in ("forward", "decode", "combine")]
+    kernels = [kernel for kernel in kernels if kernel.spec.arch == "sm_90a"]
+    metafunc.parametrize("kernel", kernels, ids=[kernel.file.partition(".")[0] for kernel in kernels])
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    kernels, launch = [], Launcher.launch
+
+    def recording(self, *arguments):
+        launch(self, *arguments)
+        kernels.extend(step.kernel for step, _ in self.steps)
+
+    monkeypatch.setattr(Launcher, "launch", recording)
+    return kernels
+
+
+def test_kernel(device, launched, kernel):
+    if not driver.device().card.runs(kernel.spec.arch):
+        pytest.skip(f"this card does not run {kernel.spec.arch}")
+    check(case_for(kernel))
+    assert kernel in launched
