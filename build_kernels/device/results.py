@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from build_kernels.device.arithmetic import pack, unpack
+from build_kernels.device.arithmetic import pack, product, unpack
 from build_kernels.device.masks import Columns
 from build_kernels.device.memory import Array, Record, Table, element, load, store
 from build_kernels.device.softmax import Rows, Softmax
@@ -94,15 +94,18 @@ class Writer:
                 store(where(whole, _address(results.lse, work, place), partial), [lse])
         return factors
 
-    def write(self, work: Work, rows: Rows) -> None:
+    def write(self, work: Work, rows: Rows, factors: Sequence[Float32]) -> None:
+        def normalised(r: int) -> list[Float32]:
+            return [product(value, factors[r]) for value in rows[r]]
+
         def whole() -> None:
-            for row, place in zip(rows, self.places, strict=True):
-                self._write_rounded(_address(self.results.out, work, place), row, _owned(work, place))
+            for r, place in enumerate(self.places):
+                self._write_rounded(_address(self.results.out, work, place), normalised(r), _owned(work, place))
 
         def partial() -> None:
-            for row, place in zip(rows, self.places, strict=True):
+            for r, place in enumerate(self.places):
                 with when(_owned(work, place)):
-                    self._write_partial(self._partial_row(work, place), row)
+                    self._write_partial(self._partial_row(work, place), normalised(r))
 
         either(work.partial < 0, whole, partial)
 

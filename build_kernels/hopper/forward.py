@@ -157,8 +157,7 @@ class Group:
                     self.take_queries()
                 self.start_scores()
         self.await_output(later=int(more))
-        rows = [[value * factor for value in row] for row, factor in zip(self.output.read(), factors, strict=True)]
-        self.writer.write(Work.read(done.address), rows)
+        self.writer.write(Work.read(done.address), self.output.read(), factors)
         done.free.arrive()
         if more:
             self.first_softmax()

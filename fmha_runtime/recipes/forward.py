@@ -31,7 +31,8 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
 
     longest, short = problem.max_len_q, DECODE_ROWS // group_size(problem)
     decodes = not problem.batch_invariant and problem.variant is None and card.arch == "sm_90a"
-    if problem.operands["v"].shape[3] > 256 or (decodes and longest <= short):
+    q, k, v = (problem.operands[name] for name in "qkv")
+    if v.shape[3] > 256 or q.dtype != k.dtype or (decodes and longest <= short):
         return _recipe(tiling("decode", longest), card, catalog)
     prefill = tiling("forward", longest)
     serving = "cu_seqlens_q" in problem.operands and "seqlens_k" in problem.operands and problem.batch > 1
