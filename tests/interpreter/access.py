@@ -1,11 +1,13 @@
 """Loads, stores and atomics that threads make themselves."""
 
+import math
+
 import numpy as np
 
 from .decode import Wait, decodes, vector
 from .errors import Fault
 from .registers import LANES, TYPES
-from .shared import GENERIC_WINDOW, START
+from .shared import CHUNK, GENERIC_WINDOW, START, chunk_set
 
 _HINTS = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L1::\w+|L2::\w+))*"
 _ORDER = r"(\.volatile|\.(?:relaxed|acquire|release|acq_rel))?(?:\.(?:cta|cluster|gpu|sys))?"
@@ -13,31 +15,35 @@ _SPACE = r"(?:\.(param|global|shared|shared::cta|shared::cluster))?"
 _ITEMS = r"(?:\.v[248])?\.([bus]\d+|f32)"
 
 
-def _locate(warp, space, addresses, size):
-    """The memory that the lanes address, as rows of `size` bytes; each lane's row; and the Shared, if it is one."""
-    listed = addresses.tolist()
-    low, high = min(listed), max(listed) + size
-    if np.bitwise_or.reduce(addresses) % size:
-        raise Fault(f"address {next(a for a in listed if a % size):#x} is not a multiple of {size}")
+def _region(warp, space, low, high):
+    """The start and the bytes of the memory that holds these addresses, and its Shared if it is one."""
     if space is None and low >> 32 == GENERIC_WINDOW >> 32:
         space = "shared::cluster"
-    shared = None
     if space and space.startswith("shared"):
         block, offset = warp.block.resolve(low, anywhere=space == "shared::cluster")
-        shared, start, memory = block.shared, low - offset, block.shared.bytes
-        if offset < START or high - start > shared.size:
-            raise Fault(f"shared addresses {offset:#x} to {high - start:#x} are outside {START:#x} to {shared.size:#x}")
-    else:
-        start, memory = warp.block.find_global(low)
-        if high - start > memory.size:
-            raise Fault(f"byte {high - start - 1} is outside the allocation of {memory.size} at {start:#x}")
+        shared, end = block.shared, offset + high - low
+        if offset < START or end > shared.size:
+            raise Fault(f"shared addresses {offset:#x} to {end:#x} are outside {START:#x} to {shared.size:#x}")
+        return low - offset, shared.bytes, shared
+    start, memory = warp.block.find_global(low)
+    if high - start > memory.size:
+        raise Fault(f"byte {high - start - 1} is outside the allocation of {memory.size} at {start:#x}")
+    return start, memory, None
+
+
+def _locate(warp, space, addresses, size):
+    """The memory that the lanes address, as rows of `size` bytes; each lane's row; and its Shared."""
+    listed = addresses.tolist()
+    if math.gcd(size, *listed) != size:
+        raise Fault(f"address {next(a for a in listed if a % size):#x} is not a multiple of {size}")
+    start, memory, shared = _region(warp, space, min(listed), max(listed) + size)
     return memory[: memory.size // size * size].reshape(-1, size), (addresses - start) // size, shared
 
 
 def _load(warp, space, addresses, size):
     memory, rows, shared = _locate(warp, space, addresses, size)
     if shared:
-        shared.check_read(rows * size)
+        shared.check_read(chunk_set(rows * size // CHUNK))
     return memory[rows]
 
 
@@ -45,7 +51,7 @@ def _store(warp, space, addresses, data):
     size = data.shape[1]
     memory, rows, shared = _locate(warp, space, addresses, size)
     if shared:
-        shared.note_write(warp, rows[(memory[rows] != data).any(axis=1)] * size)
+        shared.note_write(warp, chunk_set(rows[(memory[rows] != data).any(axis=1)] * size // CHUNK))
     memory[rows] = data
     warp.last_poll = None
 
@@ -56,12 +62,17 @@ def _load_items(site, ordered, space, kind):
     pointer, dtype = site.pointer(site.operands[1]), TYPES[kind]
     size = dtype.itemsize * len(targets)
 
-    def load_parameter(warp, lanes):
-        values = warp.block.launch.read(pointer.at(warp, 0), size).view(dtype)
-        for target, value in zip(targets, values, strict=True):
+    def load_once(warp, lanes, address):
+        """Most loads have one address for all lanes, and this is several times faster."""
+        start, memory, shared = _region(warp, space, address, address + size)
+        if shared:
+            shared.check_read(1 << (address - start) // CHUNK)
+        for target, value in zip(targets, np.ndarray(len(targets), dtype, memory, address - start), strict=True):
             target.put(warp, lanes, value)
 
     def load(warp, lanes):
+        if not ordered and pointer.base.is_uniform(warp) and (address := pointer.at(warp, 0)) % size == 0:
+            return load_once(warp, lanes, address)
         addresses = pointer.get(warp, lanes)
         data = _load(warp, space, addresses, size)
         if ordered and warp.is_spinning((addresses.tobytes(), data.tobytes())):
@@ -73,7 +84,7 @@ def _load_items(site, ordered, space, kind):
         for target, values in zip(targets, data.view(dtype).T, strict=True):
             target.put(warp, lanes, values)
 
-    return load_parameter if space == "param" and isinstance(site.operands[1].base, str) else load
+    return load
 
 
 @decodes(rf"st{_ORDER}{_SPACE}{_HINTS}{_ITEMS}")

@@ -38,13 +38,16 @@ class Slot(NamedTuple):
         return warp.views[self.view].item(self.row, lane)
 
     def put(self, warp, lanes, values):
-        warp.views[self.view][self.row][lanes] = values
+        warp.views[self.view][self.row][... if lanes is LANES else lanes] = values
+
+    def is_uniform(self, warp):
+        row = self.get(warp).tobytes()
+        return row == row[: len(row) // 32] * 32
 
     def uniform(self, warp, lanes):
-        values = self.get(warp)[lanes].tolist()
-        if values.count(values[0]) != len(values):
+        if not self.is_uniform(warp) and len(values := set(self.get(warp)[lanes].tolist())) > 1:
             raise Unsupported(f"an operand differs between lanes: {values}")
-        return values[0]
+        return self.at(warp, lanes[0])
 
 
 class Pointer(NamedTuple):

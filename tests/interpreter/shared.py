@@ -43,13 +43,11 @@ class Shared:
         self._unfenced = 0
         self._private = {}  # for each warp, its writes since it last arrived at a barrier
 
-    def check_read(self, offsets):
-        if self._incoming:
-            _refuse(self._incoming & chunk_set(offsets // CHUNK), "is read while a copy into it is in flight")
+    def check_read(self, chunks):
+        _refuse(chunks & self._incoming, "is read while a copy into it is in flight")
 
-    def note_write(self, warp, offsets):
-        """Called with the offsets whose contents change."""
-        chunks = chunk_set(offsets // CHUNK)
+    def note_write(self, warp, chunks):
+        """Called with the chunks whose contents change."""
         self._check_write(chunks)
         self._unfenced |= chunks
         self._private[warp] = self._private.get(warp, 0) | chunks
@@ -67,7 +65,7 @@ class Shared:
 
     def check_async_read(self, chunks):
         self._check_bounds(chunks)
-        _refuse(chunks & self._incoming, "is read while a copy into it is in flight")
+        self.check_read(chunks)
         _refuse(chunks & self._unfenced, "is read by the async proxy with no fence.proxy.async since a thread wrote it")
 
     def begin_async_read(self, chunks, reader):
