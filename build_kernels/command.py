@@ -65,6 +65,8 @@ def command(file: Path | None, out: Path | None, only: tuple[str, ...], **option
     else:
         order = _order(file, table, out)
         chosen, store = order.listing.only(only) if only else order.listing, order.store
+        for note in chosen.notes:
+            _say(note)
         if dry_run:
             _preview(chosen, store)
         else:

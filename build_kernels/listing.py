@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from build_kernels import audit, spelling, tuning
-from build_kernels.request import Request
+from build_kernels.request import Request, padded
 from build_kernels.spelling import RequestError, name_of
 from fmha_runtime.manifest import Spec
 
@@ -40,7 +40,9 @@ class Waiver:
 @dataclass(frozen=True)
 class Listing:
     requests: tuple[Request, ...]
-    waivers: tuple[Waiver, ...] = ()
+    waivers: tuple[Waiver, ...]
+    notes: tuple[str, ...]
+    """Where what is built is not quite what was asked for."""
 
     def excuses(self, spec: Spec, finding: audit.Finding) -> bool:
         return any(waiver.finding == finding.name and waiver.covers(spec) for waiver in self.waivers)
@@ -82,14 +84,18 @@ def from_document(document: Table) -> Listing:
             "each runs on the next larger kernel"
         )
     requests: dict[Spec, Request] = {}
+    notes = []
     for table in tables:
         overrides = _overrides(table.get("tuning", {}))
-        for spec in _specs(table):
+        for wanted in _specs(table):
+            spec = padded(wanted)
+            if spec != wanted:
+                notes.append(f"{name_of(wanted)} has no kernel of its own, and runs on {name_of(spec)}")
             if requests.setdefault(spec, Request.checked(spec, overrides)).overrides != overrides:
                 raise RequestError(f"{name_of(spec)} is listed twice with different tunings; a pack holds one of each")
     for companion in [companion for spec in requests for companion in _companions(spec)]:
         requests.setdefault(companion, Request.checked(companion, {}))
-    return Listing(tuple(requests.values()), tuple(map(_waiver, _tables(document, "exceptions"))))
+    return Listing(tuple(requests.values()), tuple(map(_waiver, _tables(document, "exceptions"))), tuple(notes))
 
 
 def parse_filter(pattern: str) -> Filter:
@@ -158,7 +164,7 @@ def _specs(table: Table) -> Iterator[Spec]:
     axes = {name: [spelling.FIELDS[name](value) for value in values] for name, values in _axes(table).items()}
     for values in itertools.product(*axes.values()):
         given = _fields(dict(zip(axes, values, strict=True)))
-        fields = {"kind": "forward", "arch": "sm_90a", "dtype": "bfloat16"} | given
+        fields: dict[str, Any] = {"kind": "forward", "arch": "sm_90a", "dtype": "bfloat16"} | given
         yield Spec(**{"kv_dtype": fields["dtype"], "value_dim": fields["head_dim"]} | fields)
 
 

@@ -45,6 +45,15 @@ class Request:
             raise RequestError(f"{complaint}\nThe nearest tuning that works: {nearest}") from None
 
 
+def padded(spec: Spec) -> Spec:
+    """The kernel for a call's head dims. Any multiple of 8 can be called, and kernels come in coarser steps."""
+    if any(dim not in _DIMS for dim in (spec.head_dim, spec.value_dim)):
+        return spec
+    paddings = sorted(itertools.product(range(0, 64, 8), repeat=2), key=sum)
+    larger = (replace(spec, head_dim=spec.head_dim + a, value_dim=spec.value_dim + b) for a, b in paddings)
+    return next((other for other in larger if _works(other, {})), spec)
+
+
 def show(knobs: Mapping[str, Any]) -> str:
     """As `--tuning` takes them."""
     return ",".join(f"{knob}={value}".lower() for knob, value in knobs.items())

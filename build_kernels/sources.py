@@ -57,7 +57,10 @@ def _path(module: str) -> Path | None:
 @lru_cache(maxsize=256)
 def _imports(text: str, package: str) -> tuple[str, ...]:
     """Every dotted name that a module imports, or reads off an import. Not all are modules."""
-    nodes = list(ast.walk(ast.parse(text)))
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except SyntaxError:
+        return ()  # compiling reports it, for just the kernels that import this module
     bound: list[tuple[str, str]] = []
     for node in nodes:
         if isinstance(node, ast.Import):

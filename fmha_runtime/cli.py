@@ -63,11 +63,12 @@ def bench(context: click.Context) -> None:
 
 
 @main.command()
-def check() -> None:
+@click.option("--require-gpu", is_flag=True, help="Fail if there is no GPU to launch on.")
+def check(require_gpu: bool) -> None:
     """Verify the installed packs, and on a GPU compare attention with NumPy."""
     from fmha_runtime.check import check_installation
 
-    if problems := check_installation(click.echo):
+    if problems := check_installation(click.echo, require_gpu=require_gpu):
         raise click.ClickException(f"{problems} of the checks failed")
 
 

@@ -1,0 +1,104 @@
+"""`fmha-aot check`: are the packs whole, and does this GPU compute attention with them?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fmha_runtime import catalog, driver
+from fmha_runtime.api import attention
+from fmha_runtime.device_array import DeviceArray
+from fmha_runtime.errors import DriverError, FmhaError, PackError
+from fmha_runtime.manifest import Spec
+from fmha_runtime.reference import Floats, Precision, Reference, allowed_error, round_to
+
+_QUERIES = {"forward": 203, "decode": 1}
+"""For each kind that `attention` runs, a length that makes the planner choose it. None fills a whole tile."""
+_KEYS, _HEADS, _KV_HEADS = 331, 2, 1
+
+Say = Callable[[str], None]
+
+
+def check_installation(say: Say, *, require_gpu: bool = False) -> int:
+    """Says what it finds, and returns how many checks failed."""
+    installed = catalog.installed()
+    failures = _check_packs(installed, say)
+    try:
+        card = driver.device().card
+    except DriverError as error:
+        say(f"Nothing was launched: {error}")
+        return failures + require_gpu
+    say("{}, compute capability {}.{}".format(card.name, *card.capability))
+    specs = dict.fromkeys(kernel.spec for kernel in installed.kernels if card.runs(kernel.spec.arch))
+    cases = [spec for spec in specs if spec.kind in _QUERIES and spec.variant is None]
+    if not cases:
+        say("FAILED: no installed kernel runs on this GPU, so nothing was launched")
+    return failures + (not cases) + sum(not _check_attention(spec, say) for spec in cases)
+
+
+def _check_packs(installed: catalog.Catalog, say: Say) -> int:
+    faults = list(installed.faults)
+    for pack in installed.packs:
+        before = len(faults)
+        for kernel in pack.kernels:
+            try:
+                pack.cubin(kernel)
+            except PackError as error:
+                faults.append(str(error))
+        whole = len(pack.kernels) - (len(faults) - before)
+        say(f"{pack.folder}: {whole} of {len(pack.kernels)} cubins match the manifest")
+    for fault in faults:
+        say(f"FAILED: {fault}")
+    return len(faults)
+
+
+def _check_attention(spec: Spec, say: Say) -> bool:
+    dtypes = spec.dtype if spec.kv_dtype == spec.dtype else f"{spec.dtype} over {spec.kv_dtype}"
+    name = f"{spec.kind}, {dtypes}, head dim {spec.head_dim}/{spec.value_dim}{', softcap' if spec.biased else ''}"
+    try:
+        error, allowed = _measure_error(spec)
+    except FmhaError as failure:
+        say(f"FAILED: {name}: {failure}")
+        return False
+    say(f"{'ok' if error <= allowed else 'FAILED'}: {name}: error {error:.1e} against NumPy, at most {allowed:.1e}")
+    return error <= allowed
+
+
+def _measure_error(spec: Spec) -> tuple[float, float]:
+    """The largest error of one causal, grouped-query call, and what the accuracy rule allows."""
+    random = np.random.default_rng(0).standard_normal
+    q = round_to(random((_QUERIES[spec.kind], _HEADS, spec.head_dim)), spec.dtype)
+    k = round_to(random((_KEYS, _KV_HEADS, spec.head_dim)), spec.kv_dtype)
+    v = round_to(random((_KEYS, _KV_HEADS, spec.value_dim)), spec.kv_dtype)
+    queries, keys, values = _upload(q, spec.dtype), _upload(k, spec.kv_dtype), _upload(v, spec.kv_dtype)
+    if spec.head_dim > 256:  # MLA's values are the start of its keys
+        v = k[..., : spec.value_dim]
+        values = DeviceArray.from_pointer(keys.address, values.shape, keys.dtype, keys.strides)
+    softcap = 2.0 if spec.biased else None
+    out = attention(queries, keys, values, causal=True, softcap=softcap)
+    reference = Reference(causal=True, softcap=softcap)
+    exact, _ = reference.attend(q, k, v)
+    plain, _ = reference.attend(q, k, v, precision=Precision.plain(spec.dtype))
+    return float(np.abs(_download(out)[0] - exact).max()), allowed_error(exact, plain, out.dtype)
+
+
+def _upload(values: Floats, dtype: str) -> DeviceArray:
+    """A batch of one. NumPy has no bfloat16 or fp8, so these go as the leading bits of a wider type."""
+    bits: NDArray[Any]
+    if dtype == "bfloat16":
+        bits = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    elif dtype == "float16":
+        bits = values.astype(np.float16).view(np.uint16)
+    else:
+        half = (values / 256).astype(np.float16).view(np.uint16)  # the exponents' biases differ by 8
+        bits = (half >> 8 & 0x80 | half >> 7 & 0x7F).astype(np.uint8)
+    return DeviceArray.from_numpy(bits[None], dtype)
+
+
+def _download(array: DeviceArray) -> Floats:
+    bits = array.numpy().view(np.uint16)
+    values = bits.view(np.float16) if array.dtype == "float16" else (bits.astype(np.uint32) << 16).view(np.float32)
+    return np.asarray(values, np.float64)

@@ -1,0 +1,28 @@
+"""Stands in for build_kernels/tuning.py in the toy project."""
+
+from dataclasses import dataclass, replace
+
+THREADS = 128
+UNUSED_BY_KERNELS = 1
+
+
+@dataclass(frozen=True)
+class Kind:
+    modules: dict
+    companions: tuple = ()
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tile_k: int = 128
+
+
+KINDS = {
+    "forward": Kind({"sm_90a": "build_kernels.toy.forward"}),
+    "decode": Kind({"sm_90a": "build_kernels.toy.forward"}, companions=("combine",)),
+    "combine": Kind({"sm_90a": "build_kernels.toy.combine"}),
+}
+
+
+def tuning_for(spec, overrides):
+    return replace(Tuning(tile_k=64 if spec.head_dim == 256 else 128), **overrides)
