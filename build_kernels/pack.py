@@ -85,19 +85,20 @@ class Store:
             self._write(built)
             write_whole(self._beside(built.kernel.file, ".json"), manifest.dumps([built.kernel]).encode())
 
-    def publish(self, results: Iterable[Built], listed: Collection[Spec] | None) -> None:
+    def publish(self, results: Collection[Built], listed: Collection[Spec] | None) -> None:
         """Puts the results in the manifest. Its other kernels stay, save those that `listed`, if given, lacks."""
         with self.locked():
             before = self.kernels()
-            kernels = {kernel.spec: kernel for kernel in before if listed is None or kernel.spec in listed}
-            settled = {name_of(kernel.spec) for kernel in before if kernel.spec not in kernels}
+            staying = [kernel for kernel in before if listed is None or kernel.spec in listed]
             for built in results:
                 self._write(built)  # another build may have swept it away
-                kernels[built.kernel.spec] = built.kernel
-                settled.add(name_of(built.kernel.spec))
-            text = manifest.dumps(sorted(kernels.values(), key=lambda kernel: kernel.file))
+            after = {kernel.spec: kernel for kernel in [*staying, *(built.kernel for built in results)]}.values()
+            text = manifest.dumps(sorted(after, key=lambda kernel: kernel.file))
             self._update(self.folder / manifest.FILE_NAME, text.encode())
-            self._sweep(settled, kernels.values())
+            for built in results:
+                self._beside(built.kernel.file, ".json").unlink(missing_ok=True)
+            # A running process may yet load a kernel of the manifest that it read, so one earlier build is spared.
+            self._sweep({name_of(kernel.spec) for kernel in {*before} ^ {*after}}, spare=[*staying, *after])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -117,9 +118,10 @@ class Store:
         if not path.is_file() or path.read_bytes() != data:
             write_whole(path, data)
 
-    def _sweep(self, names: Collection[str], kernels: Iterable[Kernel]) -> None:
-        """Removes the receipts and the earlier builds of the named kernels, and no other file."""
-        current = {self._beside(kernel.file, suffix) for kernel in kernels for suffix in (".cubin", ".ptx")}
+    def _sweep(self, names: Collection[str], spare: Iterable[Kernel]) -> None:
+        """Removes builds of the named kernels, and no other file."""
+        spared = {kernel.file for kernel in spare}
         for path in self.folder.iterdir():
-            if (match := _KEYED_FILE.fullmatch(path.name)) and match["name"] in names and path not in current:
+            match = _KEYED_FILE.fullmatch(path.name)
+            if match and match["name"] in names and path.with_suffix(".cubin").name not in spared:
                 path.unlink()

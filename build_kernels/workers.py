@@ -10,7 +10,6 @@ import importlib
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import time
 import traceback
@@ -42,7 +41,7 @@ def compile_all(requests: Sequence[Request], jobs: int) -> Generator[Outcome, No
     if not requests:
         return
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cutlass.cute", __name__])
+    context.set_forkserver_preload(["cutlass.cute"])  # our own modules might be found in the working directory
     waiting = list(reversed(requests))
     running: dict[Connection, tuple[BaseProcess, Request, float]] = {}
     with tempfile.TemporaryDirectory(prefix="fmha-aot-") as scratch:
@@ -70,7 +69,9 @@ def compile_all(requests: Sequence[Request], jobs: int) -> Generator[Outcome, No
 def _start_server() -> None:
     """The DSL's own variables change its output, and are not part of a kernel's key. Ctrl-C is the parent's affair."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUTE_DSL_")}
-    with patch.dict(os.environ, environment | {"PYTHONHASHSEED": "0"}, clear=True):
+    short = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"  # for a socket's path
+    environment["PYTHONHASHSEED"] = "0"
+    with patch.dict(os.environ, environment, clear=True), patch.object(tempfile, "tempdir", short):
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
             forkserver.ensure_running()
@@ -99,5 +100,3 @@ def _work(request: Request, writer: Connection, scratch: str) -> None:
         writer.send(Built(compiled.kernel, compiled.cubin, compiled.ptx))
     except Exception:
         writer.send(traceback.format_exc().rstrip())
-    finally:
-        sys.stdout.flush()

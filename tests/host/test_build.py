@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.host.toy.project import CRASHES, LIST, LOSES_A_PARAMETER, RAISES, SPILLS, WAITS, Project
+from fmha_runtime.catalog import Pack
+from tests.host.toy_project import CRASHES, LIST, LOSES_A_PARAMETER, RAISES, SPILLS, WAITS, Project
 
 pytestmark = pytest.mark.skipif(not find_spec("cutlass"), reason="needs the DSL")
 
@@ -41,8 +42,10 @@ def test_the_list_and_its_companions_are_built_once(project):
 
 
 def test_builds_are_reproducible(built, tmp_path):
-    other = Project.create(tmp_path)
-    other.build("--jobs", 1, PYTHONHASHSEED="7", CUTE_DSL_LINEINFO="1")
+    other, temporary = Project.create(tmp_path), tmp_path / ("a long path " * 10 + "end")
+    temporary.mkdir()
+    other.build("--jobs", 1, PYTHONHASHSEED="7", CUTE_DSL_LINEINFO="1", TMPDIR=str(temporary))
+    assert not list(temporary.glob("fmha-aot-*"))
     assert other.files() == built.files()
 
 
@@ -73,7 +76,17 @@ def test_a_filter_rebuilds_its_kernels_and_keeps_the_others(project):
     project.build("--only", "kind=forward,head_dim=256")
     assert {name for name, cubin in project.cubins().items() if cubin != before[name]} == {("forward", 256)}
     assert project.cubins().keys() == SHIPPED
-    assert len(list(project.artifacts.glob("*.cubin"))) == 4
+
+
+def test_one_earlier_build_stays_for_processes_that_are_running(project):
+    running = Pack.read(project.artifacts)
+    project.edit("build_kernels/toy/combine.py", "2", "3")
+    project.build()
+    project.build()
+    assert all(running.cubin(kernel) for kernel in running.kernels)
+    project.edit("build_kernels/toy/combine.py", "3", "4")
+    project.build()
+    assert len(list(project.artifacts.glob("combine*.cubin"))) == 2
 
 
 def test_a_kernel_that_leaves_the_list_leaves_the_pack_and_other_files_stay(project):
@@ -144,7 +157,7 @@ def test_an_interrupted_build_leaves_the_pack_whole_and_is_resumed(project, inte
     assert project.cubins() == before
     project.write("proceed", "")
     assert "3 compiled, 2 up to date" in project.build()
-    assert len(project.files()) == 2 * 5 + 3
+    assert [path.name for path in project.artifacts.glob("*.json")] == ["manifest.json"]
 
 
 def test_two_builds_at_once_lose_nothing(project):
@@ -187,7 +200,9 @@ def test_a_wheel_from_the_sdist_holds_the_pack_and_runs_elsewhere(built, project
     }
     assert f"{site.root}/fmha_runtime/artifacts (shipped)" in site.python("-m", "fmha_runtime", "list")
     assert "say what to build" in site.build(code=1)
-    assert "1 compiled" in site.build("--head-dim", 80)
+    project.write("build_kernels/compile.py", "raise SystemExit('the checkout in the working directory was used')")
+    site.write("fmha-aot", "from fmha_runtime.cli import main\nif __name__ == '__main__': main()")
+    assert "1 compiled" in project.python(site.root / "fmha-aot", "build", "--head-dim", 80)
 
 
 @pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])

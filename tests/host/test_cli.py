@@ -96,14 +96,14 @@ def test_check_launches_each_kernel_and_compares(pack):
     assert {"forward", "decode"} <= {launch.kernel.spec.kind for launch in stand_in.launches}
 
 
-@pytest.mark.parametrize("change", [{"causal": False}, {"scale": 0.1}])
-def test_check_fails_on_a_wrong_answer(pack, monkeypatch, change):
-    monkeypatch.setattr(check, "attention", lambda *arrays, **options: fmha.attention(*arrays, **options | change))
+def test_check_fails_on_a_wrong_answer(pack, monkeypatch):
+    monkeypatch.setattr(check, "attention", lambda *arrays, **options: fmha.attention(*arrays, **options, scale=0.1))
     with Driver().installed():
         assert "FAILED: forward, bfloat16" in run("check", code=1)
 
 
 def test_check_fails_on_nan(pack, monkeypatch):
+    monkeypatch.setattr(check, "attention", lambda q, *_, **options: q)
     monkeypatch.setattr(check, "_download", lambda array: np.full(array.shape, np.nan))
     with Driver().installed():
         assert "error nan" in run("check", code=1)

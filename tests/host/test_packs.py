@@ -1,167 +1,174 @@
-"""Finding users' packs, wrapping them as wheels, and going on reading the formats that were released."""
+"""Manifests, damaged packs, and the choice of a kernel."""
 
-import hashlib
 import json
-import os
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
+import shlex
+from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
-from fmha_runtime import catalog, discovery, manifest
-from fmha_runtime.catalog import Card, Catalog
-from fmha_runtime.cli import main
-from fmha_runtime.manifest import Kernel, Parameter, Spec
+import fmha_runtime as fmha
+from fmha_runtime import catalog, manifest
+from fmha_runtime.catalog import Card, Catalog, Pack
+from tests.host.toy import SPECS, called, qkv, write_pack
 
-FROZEN = Path(__file__).parent / "frozen"
-H100 = Card("H100", (9, 0), 132, 50 << 20)
-
-
-def spec(head_dim):
-    return Spec("forward", "sm_90a", "bfloat16", "bfloat16", head_dim, head_dim)
+HOPPER = Card("H100", (9, 0), 132, 50 << 20)
+PLAIN = SPECS[1]
 
 
-def make_pack(folder, *head_dims):
-    """Each cubin holds its own path."""
-    folder.mkdir(parents=True, exist_ok=True)
-    kernels = []
-    for head_dim in head_dims:
-        path = folder / f"d{head_dim}.cubin"
-        path.write_bytes(image := bytes(path))
-        path.with_suffix(".ptx").write_text("ptx")
-        launch = (384, 1, 1024, 128, 128, (Parameter("out", "pointer", 8),), False)
-        kernels.append(Kernel(spec(head_dim), "f", path.name, len(image), hashlib.sha256(image).hexdigest(), *launch))
-    (folder / manifest.FILE_NAME).write_text(manifest.dumps(kernels))
-    return folder
+def edited(folder, edit):
+    document = json.loads((folder / "manifest.json").read_text())
+    edit(document)
+    return json.dumps(document)
 
 
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """A user with no packs, an empty site-packages, and a shipped pack of head dim 128."""
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
-    monkeypatch.delenv("FMHA_AOT_PATH", raising=False)
-    (tmp_path / "site").mkdir()
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    shipped = make_pack(tmp_path / "shipped", 128)
-    monkeypatch.setattr(catalog, "shipped_folder", lambda: shipped)
+def test_a_manifest_survives_a_round_trip(toy_pack):
+    kernels = Pack.read(toy_pack).kernels
+    assert [kernel.spec for kernel in kernels] == SPECS
+    assert manifest.loads(manifest.dumps(kernels)) == kernels
+    assert manifest.loads(manifest.dumps([])) == ()
 
 
-def run(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
+BAD_MANIFESTS = {
+    "format is 2": lambda d: d.update(format=2),
+    "format is True": lambda d: d.update(format=True),
+    "convention is None": lambda d: d.pop("convention"),
+    "nothing else": lambda d: d.update(extra=1),
+    "cannot have threads = '384'": lambda d: d["kernels"][0].update(threads="384"),
+    "cannot have colour": lambda d: d["kernels"][0]["spec"].update(colour=1),
+    r"lacks \['size'\]": lambda d: d["kernels"][0].pop("size"),
+    "must be positions": lambda d: d["kernels"][0].update(parameters=[-1]),
+    "'../toy0.cubin' is not the name of a file": lambda d: d["kernels"][0].update(file="../toy0.cubin"),
+    "'/toy0.cubin' is not the name of a file": lambda d: d["kernels"][0].update(file="/toy0.cubin"),
+    "'..' is not the name of a file": lambda d: d["kernels"][0].update(file=".."),
+    "no SHA-256": lambda d: d["kernels"][0].update(sha256=""),
+    "twice": lambda d: d["kernels"].append(d["kernels"][0]),
+    "impossible.*size=8": lambda d: d["parameters"][0].update(size=8),
+    "impossible.*box": lambda d: d["parameters"][1].update(box=[64, 1]),
+}
 
 
-def wrap(folder, *arguments):
-    return Path(run("build", "--wheel", "--out", folder, *arguments).strip())
+@pytest.mark.parametrize("message", BAD_MANIFESTS)
+def test_a_bad_manifest_is_refused(toy_pack, message):
+    with pytest.raises(fmha.PackError, match=message):
+        manifest.loads(edited(toy_pack, BAD_MANIFESTS[message]))
 
 
-def install(wheel, site):
-    options = ["--quiet", "--no-index", "--disable-pip-version-check", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, wheel], check=True)
-    os.utime(site, (0, 0))  # the import system's cache of a folder goes by its time
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
 
 
-def serving(head_dim):
-    """The name of the folder in which the chosen kernel was made."""
-    found = Catalog.read(catalog.pack_folders())
-    return Path(os.fsdecode(found.cubin(found.find(spec(head_dim), H100)))).parent.name
+@given(st.data(), JSON)
+def test_any_change_to_a_manifest_is_read_or_refused(toy_pack, data, junk):
+    def plant(node):
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if node[key] and isinstance(node[key], (dict, list)) and data.draw(st.integers(0, 4)):
+            return plant(node[key])
+        node[key] = junk
+
+    try:
+        kernels = manifest.loads(edited(toy_pack, plant))
+    except fmha.PackError:
+        return
+    assert manifest.loads(manifest.dumps(kernels)) == kernels
 
 
-def test_the_user_folder(tmp_path, monkeypatch):
-    assert discovery.user_folder() == tmp_path / ".local/share/fmha-aot/pack"
-    assert discovery.added_folders() == {}
-    monkeypatch.setenv("XDG_DATA_HOME", "relative")
-    assert discovery.user_folder() == tmp_path / ".local/share/fmha-aot/pack"
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    assert discovery.user_folder() == tmp_path / "data/fmha-aot/pack"
+def link_outside(path):
+    outside = path.rename(path.parent.parent / "outside.cubin")
+    path.symlink_to(outside)
 
 
-def test_the_most_exact_kernel_wins_and_precedence_settles_ties(tmp_path, monkeypatch):
-    assert serving(80) == "shipped"
-    install(wrap(make_pack(tmp_path / "wheeled", 64, 80, 96, 128)), tmp_path / "site")
-    make_pack(discovery.user_folder(), 80, 96)
-    monkeypatch.setenv("FMHA_AOT_PATH", f":{make_pack(tmp_path / 'my path', 96)}::~/my path/")
-    assert [serving(head_dim) for head_dim in (64, 72, 96, 128)] == ["wheeled", "pack", "my path", "wheeled"]
-    origins = [pack["origin"] for pack in json.loads(run("list", "--json"))["packs"]]
-    assert origins == ["FMHA_AOT_PATH", "user folder", "entry point wheeled", "shipped"]
-    assert "fmha_aot_pack_wheeled" not in sys.modules
+DAMAGE = {
+    "has 10 bytes": lambda path: path.write_bytes(path.read_bytes()[:10]),
+    "SHA-256": lambda path: path.write_bytes(path.read_bytes().swapcase()),
+    "cannot read": lambda path: path.unlink(),
+    "leads out of its pack": link_outside,
+}
 
 
-@pytest.mark.parametrize("damage", ["absent", "truncated", "newer", "escaping"])
-def test_a_broken_pack_is_named_and_the_others_work(tmp_path, monkeypatch, damage):
-    listing = make_pack(tmp_path / "bad", 80) / manifest.FILE_NAME
-    text = listing.read_text()
-    listing.unlink()
-    if damage != "absent":
-        newer, escaping = text.replace('"format": 1', '"format": 999'), text.replace("d80.cubin", "../good/d96.cubin")
-        listing.write_text({"truncated": text[:50], "newer": newer, "escaping": escaping}[damage])
-    monkeypatch.setenv("FMHA_AOT_PATH", f"{tmp_path / 'bad'}:{make_pack(tmp_path / 'good', 96)}")
-    assert f"Broken: the pack in {tmp_path / 'bad'}" in run("list")
-    assert len(json.loads(run("list", "--json"))["faults"]) == 1
-    with pytest.warns(match=str(tmp_path / "bad")):
-        catalog.installed.__wrapped__()
-    assert serving(80) == "good"
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_cubin_never_reaches_the_driver(cu, toy_pack, message):
+    path = toy_pack / "toy1.cubin"
+    whole = path.read_bytes()
+    DAMAGE[message](path)
+    with pytest.raises(fmha.PackError, match=f"toy1.cubin.*{message}|{message}.*toy1.cubin"):
+        fmha.attention(**qkv())
+    assert not called(cu, "cuLibraryLoadData")
+    fmha.attention(**qkv(), softcap=30.0)
+    path.unlink(missing_ok=True)
+    path.write_bytes(whole)
+    fmha.attention(**qkv())
+    assert [launch.kernel.symbol for launch in cu.launches] == ["toy4", "toy1"]
 
 
-@pytest.mark.parametrize("target", ["gone", "os", "a.b:c", "a b", ""])
-def test_an_entry_point_that_leads_to_no_pack_is_named(tmp_path, target):
-    record = tmp_path / "site/other-1.dist-info"
-    record.mkdir()
-    text = f"[a]\r\nx = y\r\n\r\n[{discovery.ENTRY_POINT_GROUP}]\r\n# c = d\r\nmine = {target}\r\n[z]\r\nx = y\r\n"
-    (record / "entry_points.txt").write_text(text)
-    assert list(discovery.added_folders().values()) == ["entry point mine"]
-    found = Catalog.read(catalog.pack_folders())
-    assert (len(found.packs), len(found.faults)) == (1, 1)
+@pytest.mark.parametrize("text", [b"{", b"\xff", b"[" * 100_000], ids=["short", "binary", "deep"])
+def test_a_broken_pack_is_named_and_the_others_work(cu, toy_pack, tmp_path, monkeypatch, text):
+    broken = write_pack(tmp_path / "broken")
+    (broken / "manifest.json").write_bytes(text)
+    monkeypatch.setattr(catalog, "pack_folders", lambda: {broken: "user", toy_pack: "shipped"})
+    with pytest.warns(RuntimeWarning, match="broken is unusable"):
+        fmha.attention(**qkv())
+    with pytest.raises(fmha.PackError, match="broken is unusable"):
+        fmha.attention(**qkv("float16"))
+    assert len(cu.launches) == 1
 
 
-def test_a_wheel_is_reproducible_and_its_version_follows_its_kernels(tmp_path):
-    folder = make_pack(tmp_path / "My pack; $(x)", 80)
-    first = wrap(folder)
-    assert first.name.startswith("fmha_aot_pack_my_pack_x-0+")
-    assert first.read_bytes() == wrap(folder).read_bytes()
-    with zipfile.ZipFile(first) as archive:
-        packaged = {Path(name).name for name in archive.namelist() if ".dist-info" not in name}
-    assert packaged == {"__init__.py", "manifest.json", "d80.cubin"}
-    second = wrap(make_pack(folder, 80, 96))
-    assert list(folder.glob("*.whl")) == [second] != [first]
-    assert wrap(folder, "--wheel-name", "Vision==1.2").name == "fmha_aot_pack_vision-1.2-py3-none-any.whl"
+def test_a_pack_is_only_read(cu, toy_pack):
+    before = {path: path.stat().st_mtime_ns for path in [toy_pack, *toy_pack.iterdir()]}
+    fmha.preload()
+    assert before == {path: path.stat().st_mtime_ns for path in [toy_pack, *toy_pack.iterdir()]}
 
 
-def test_a_damaged_or_absent_pack_is_not_wrapped(tmp_path):
-    (make_pack(tmp_path / "pack", 80) / "d80.cubin").write_text("junk")
-    assert "d80.cubin" in run("build", "--wheel", "--out", tmp_path / "pack", code=1)
-    assert "mistyped" in run("build", "--wheel", "--out", tmp_path / "mistyped", code=1)
-    assert not list(tmp_path.rglob("*.whl"))
-    assert not (tmp_path / "mistyped").exists()
+@pytest.mark.parametrize(
+    ("wanted", "symbol"),
+    [
+        ({"head_dim": 8, "value_dim": 64}, "toy1"),
+        ({"head_dim": 72}, "toy2"),
+        ({"value_dim": 136}, "toy3"),
+        ({"biased": True}, "toy4"),
+        ({"head_dim": 576, "value_dim": 512}, "toy5"),
+        ({"kv_dtype": "float8_e4m3fn"}, "toy6"),
+    ],
+)
+def test_the_most_exact_kernel_is_found(toy_pack, wanted, symbol):
+    assert Catalog.read([toy_pack]).find(replace(PLAIN, **wanted), HOPPER).symbol == symbol
 
 
-def test_a_build_leaves_a_manifest_that_it_cannot_read_alone(tmp_path):
-    (tmp_path / manifest.FILE_NAME).write_text('{"name": "a web extension"}')
-    assert "choose another --out" in run("build", "--head-dim", 80, "--out", tmp_path, code=1)
-    assert (tmp_path / manifest.FILE_NAME).read_text() == '{"name": "a web extension"}'
+def test_exactness_comes_before_the_order_of_packs(toy_pack, tmp_path):
+    own = write_pack(tmp_path / "own", [PLAIN, replace(PLAIN, head_dim=80, value_dim=80)])
+    assert Catalog.read([toy_pack, own]).find(replace(PLAIN, head_dim=80), HOPPER).spec.head_dim == 80
+    assert [Catalog.read(order).find(PLAIN, HOPPER).file for order in ([own, toy_pack], [toy_pack, own])] == [
+        "toy0.cubin",
+        "toy1.cubin",
+    ]
 
 
-def test_the_current_format_is_frozen():
-    """A change to what `dumps` writes needs a new FORMAT, and a new file here beside the earlier ones."""
-    text = (FROZEN / f"format-{manifest.FORMAT}.json").read_text()
-    written = json.loads(manifest.dumps(manifest.loads(text)))
-    assert written == json.loads(text) | {"convention": manifest.CONVENTION}
+def test_an_mla_kernel_serves_nothing_else(tmp_path):
+    with pytest.raises(fmha.MissingKernelError):
+        Catalog.read([write_pack(tmp_path / "mla", [SPECS[5]])]).find(PLAIN, HOPPER)
 
 
-def test_format_1_is_still_read():
-    forward, decode = manifest.loads((FROZEN / "format-1.json").read_text())
-    assert forward.spec == Spec("forward", "sm_90a", "bfloat16", "bfloat16", 192, 128)
-    assert decode.spec == Spec("decode", "sm_100f", "float16", "float8_e4m3fn", 64, 64, True, "prefix_lm")
-    assert (forward.symbol, forward.file, forward.size, forward.sha256) == ("first", "first.cubin", 4096, "01" * 32)
-    assert (forward.threads, forward.cluster, forward.shared_bytes) == (384, 2, 200704)
-    assert (forward.tile_q, forward.tile_k, forward.waits_for_predecessor) == (128, 80, True)
-    assert forward.parameters[0] == Parameter(
-        "q", "tensor_map", 128, ("dim", "head", "row", "batch"), (64, 1, 80, 1), 128
-    )
-    assert [parameter.kind for parameter in forward.parameters[1:]] == ["pointer", "int32", "int64", "float32"]
-    assert decode.parameters == (forward.parameters[4], forward.parameters[0])
+@pytest.mark.parametrize(
+    ("capability", "arch", "runs"),
+    [
+        ((9, 0), "sm_90a", True),
+        ((10, 0), "sm_90a", False),
+        ((10, 3), "sm_100f", True),
+        ((10, 3), "sm_100a", False),
+        ((10, 0), "sm_103f", False),
+        ((12, 0), "sm_100f", False),
+        ((9, 0), "hopper", False),
+    ],
+)
+def test_a_card_runs_its_own_family(capability, arch, runs):
+    assert replace(HOPPER, capability=capability).runs(arch) is runs
+
+
+def test_a_missing_kernel_comes_with_the_line_that_builds_it(cu):
+    with pytest.raises(fmha.MissingKernelError, match=r"\n +fmha-aot build .*sm_90a .*float16 .*--head-dim 64"):
+        fmha.attention(**qkv("float16"))
+    assert "a b; $(c)" in shlex.split(catalog.build_line(replace(PLAIN, variant="a b; $(c)")))

@@ -47,7 +47,7 @@ def compile_kernel(spec, overrides):
     value = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).VALUE + spec.head_dim + tile_k
     misbehave(spec.head_dim)
     with tempfile.TemporaryDirectory() as dump:
-        options = f"--gpu-arch {spec.arch} --keep-cubin --keep-ptx --dump-dir {dump}"
+        options = f"--gpu-arch {spec.arch} --keep-cubin --keep-ptx --dump-dir '{dump}'"
         (symbol,) = cute.compile(trace, Int64(0), value, spec.head_dim == SPILLS, options=options).kernel_info
         cubin, ptx = next(Path(dump).glob("*.cubin")).read_bytes(), next(Path(dump).glob("*.ptx")).read_text()
     names = ["out", "lost"] if spec.head_dim == LOSES_A_PARAMETER else ["out"]
