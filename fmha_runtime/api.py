@@ -16,6 +16,7 @@ from fmha_runtime.errors import ArgumentTypeError, MissingKernelError, PackError
 from fmha_runtime.launch import Job
 from fmha_runtime.plans import Plan
 from fmha_runtime.problem import Layout, Problem
+from fmha_runtime.recipes.forward import forward_recipe
 from fmha_runtime.validate import MLA_DIMS, Options, attention_problem, integer
 
 Array = Any
@@ -104,8 +105,6 @@ def preload(
 
 
 def _forward_job(arrays: Mapping[str, Layout], options: tuple[Any, ...], card: Card) -> Job:
-    from fmha_runtime.recipes.forward import forward_recipe
-
     problem, results = attention_problem(arrays, Options(*options))
     return Job(
         forward_recipe(problem, card, catalog.installed()),

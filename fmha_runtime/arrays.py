@@ -210,7 +210,7 @@ def kind_of(array_type: type) -> Kind:
         return CuPy()
     if ancestors & {"jax.Array", "jax.Tracer", "jaxlib.ArrayImpl"}:
         return Jax()
-    if issubclass(array_type, Real) and array_type is not bool:
+    if array_type is not bool and issubclass(array_type, Real):
         return Number()
     if hasattr(array_type, "__dlpack__"):
         return DLPack()

@@ -95,7 +95,8 @@ def look_up(
             if array is None:
                 signatures.append(None)
             else:
-                signature, address = kind_of(type(array)).read(array, stream, borrowed)
+                array_type: type = type(array)
+                signature, address = kind_of(array_type).read(array, stream, borrowed)
                 signatures.append(signature)
                 addresses.append(address)
     except Exception as error:

@@ -53,9 +53,11 @@ class DeviceArray:
     @classmethod
     def from_numpy(cls, array: NDArray[Any], dtype: Any = None, *, device: int | None = None) -> DeviceArray:
         """A contiguous copy on the GPU. Nothing is converted: `dtype` says what unsigned integers are the bits of."""
+        import numpy as np
+
         from fmha_runtime import host
 
-        if not isinstance(array, (host.np.ndarray, host.np.generic)):
+        if not isinstance(array, (np.ndarray, np.generic)):
             raise ArgumentTypeError(f"array is a {type(array).__name__}; need a NumPy array")
         own = dtype_name(array.dtype)
         dtype = own if dtype is None else dtype_name(dtype)
@@ -63,7 +65,7 @@ class DeviceArray:
         if own not in (dtype, bits) or not array.dtype.isnative:
             raise ArgumentTypeError(f"array has dtype {array.dtype}; need {dtype}, or its bits as {bits}")
         result = cls.empty(array.shape, dtype, device=device)
-        host.upload(driver.device(result.device), result.address, host.np.ascontiguousarray(array))
+        host.upload(driver.device(result.device), result.address, np.ascontiguousarray(array))
         return result
 
     def numpy(self) -> NDArray[Any]:

@@ -17,6 +17,7 @@ from fmha_runtime.errors import ArgumentError, DriverError
 from fmha_runtime.manifest import Kernel
 
 _OLDEST_DRIVER = 12000
+_FORK_ADVICE = "CUDA cannot be used in a process forked after its first use; start workers with `spawn`"
 _POOL_KEEPS_BYTES = 256 << 20  # a pool that keeps nothing maps its memory anew after every synchronisation
 
 _lock = threading.RLock()
@@ -34,7 +35,8 @@ def api() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise DriverError(f"no NVIDIA driver could be loaded: {error}") from None
     if status:
-        raise DriverError(f"no GPU is usable: cuInit gave {status.name}")
+        hint = f". {_FORK_ADVICE}" if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED else ""
+        raise DriverError(f"no GPU is usable: cuInit gave {status.name}{hint}")
     status, version = cu.cuDriverGetVersion()
     if status:
         raise failure("cuDriverGetVersion", status)
@@ -48,13 +50,13 @@ def failure(function: str, status: Any) -> DriverError:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Calls the driver, and returns its one result if it has any."""
+    """Calls the driver, and returns its last result."""
     if _forked:
-        raise DriverError("CUDA cannot be used in a process forked after its first use; start workers with `spawn`")
-    status, *results = getattr(api(), function)(*arguments)
-    if status:
-        raise failure(function, status)
-    return results[0] if results else None
+        raise DriverError(_FORK_ADVICE)
+    results = getattr(api(), function)(*arguments)
+    if results[0]:
+        raise failure(function, results[0])
+    return results[-1]
 
 
 def device(ordinal: int | None = None) -> Device:
@@ -74,14 +76,16 @@ def device(ordinal: int | None = None) -> Device:
 
 def ordinal_of(address: int) -> int:
     """The GPU that an address belongs to."""
-    try:
-        return int(
-            call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-        )
-    except DriverError as error:
-        if "INVALID_VALUE" in str(error):
-            raise ArgumentError(f"address {address:#x} is not GPU memory") from None
-        raise
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    with suppress(DriverError):
+        return int(call("cuPointerGetAttribute", attribute, address))
+    with device().current():  # only now, since making a context takes time and GPU memory
+        status, ordinal = api().cuPointerGetAttribute(attribute, address)
+    if status == api().CUresult.CUDA_ERROR_INVALID_VALUE:
+        raise ArgumentError(f"address {address:#x} is not GPU memory")
+    if status:
+        raise failure("cuPointerGetAttribute", status)
+    return int(ordinal)
 
 
 def is_capturing(stream: int) -> bool:
@@ -124,14 +128,15 @@ class Device:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call("cuDeviceGetAttribute", attribute, self._handle))
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Makes the context current in this thread, then puts back the caller's."""
+    def current(self) -> Device:
+        """`with gpu.current():` makes the context current in this thread, then puts back the caller's."""
+        return self
+
+    def __enter__(self) -> None:
         call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            call("cuCtxPopCurrent")
+
+    def __exit__(self, *_: object) -> None:
+        call("cuCtxPopCurrent")
 
     @contextmanager
     def beside_capture(self) -> Iterator[None]:

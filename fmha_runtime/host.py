@@ -15,7 +15,7 @@ from fmha_runtime.problem import ITEM_BYTES, Layout
 EXOTIC = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 """The dtypes that NumPy has only through ml_dtypes."""
 
-_MOST_WORK = 100_000
+_MOST_WORK: Any = 100_000  # NumPy's stubs allow only 0 and -1
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -23,9 +23,10 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name not in EXOTIC:
         return np.dtype(name)
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
     except ImportError:
         return np.dtype(f"u{ITEM_BYTES[name]}")
+    return np.dtype(scalar)
 
 
 def phantom(layout: Layout, address: int, owner: object = None) -> NDArray[Any]:

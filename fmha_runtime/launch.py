@@ -66,22 +66,20 @@ class Launcher:
             return 0
         return 16 if len(layout.shape) >= 4 else ITEM_BYTES[layout.dtype]
 
-    def launch(self, addresses: list[int], stream: int) -> None:
+    def launch(self, addresses: list[int], stream: int, in_context: bool = False) -> None:
         """Keeps `addresses`, to tell next time which have changed."""
         cu = self._cu
-        status, context = cu.cuCtxGetCurrent()
-        if status or int(context) != self.device.context:
-            with self.device.current():
-                return self._launch(cu, addresses, stream)
-        return self._launch(cu, addresses, stream)
-
-    def _launch(self, cu: Any, addresses: list[int], stream: int) -> None:
+        if not in_context:
+            status, context = cu.cuCtxGetCurrent()
+            if status or int(context) != self.device.context:
+                with self.device.current():
+                    return self.launch(addresses, stream, True)
         # A set of arguments belongs to one call at a time, and one that fails half way is not used again.
         try:
             arguments = self._idle.pop()
         except IndexError:
             arguments = _Arguments(self)
-        if addresses != arguments.addresses:
+        if addresses is not arguments.addresses and addresses != arguments.addresses:
             arguments.point_at(addresses, self, cu)
         if stream != arguments.stream:
             arguments.move_to(stream)
@@ -100,14 +98,14 @@ class Launcher:
         with self.device.current():
             scratch = int(driver.call("cuMemAllocFromPoolAsync", self.workspace_bytes, self.device.pool(), stream))
             try:
-                self._launch(self._cu, [*addresses, scratch], stream)
+                self.launch([*addresses, scratch], stream, True)
             finally:
                 driver.call("cuMemFreeAsync", scratch, stream)
 
     def check(self, index: int, address: int) -> None:
         name, alignment = self.names[index], self.alignments[index]
         if alignment and not 0 < address < 1 << 63:
-            raise ArgumentError(f"{name} is at address {address:#x}; need memory on the GPU")
+            raise ArgumentError(f"{name} has the address {address:#x}; need that of memory on the GPU")
         if alignment and address % alignment:
             raise ArgumentError(f"{name} is at address {address:#x}; need a multiple of {alignment}")
 
@@ -122,7 +120,7 @@ class _Arguments:
         memory = ctypes.create_string_buffer(8 * count + 128)
         self.words = (ctypes.c_uint64 * count).from_buffer(memory, -ctypes.addressof(memory) % 128)
         self.base = ctypes.addressof(self.words)
-        self.addresses = [-1] * len(launcher.names)
+        self.addresses: Sequence[int | None] = [None] * len(launcher.names)
         self.stream = 0
         # For each operand: (word, offset) of its pointers, and (map, offset, parameter, tiles) of its tensor maps.
         self.pointers: list[list[tuple[int, int]]] = [[] for _ in launcher.names]
@@ -172,14 +170,14 @@ class _Arguments:
                 raise ArgumentError(f"{launcher.names[a]} must be a view that starts where {launcher.names[b]} does")
         for index, previous in enumerate(self.addresses):
             address = addresses[index]
-            if address == previous != -1:
+            if address == previous:
                 continue
             if address & 15 or not 0 < address < 1 << 63:
                 launcher.check(index, address)
             for word, offset in self.pointers[index]:
                 self.words[word] = address + offset
             for encoded, offset, parameter, tiles in self.maps[index]:
-                if previous == -1:
+                if previous is None:
                     tensor_map.encode(parameter, tiles, address + offset, encoded.getPtr())
                 elif status := cu.cuTensorMapReplaceAddress(encoded, address + offset)[0]:
                     raise driver.failure("cuTensorMapReplaceAddress", status)

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
-from functools import cache
 from typing import Any, Literal, TypeVar
 
 from fmha_runtime.errors import PackError
@@ -122,6 +121,7 @@ _FITS: dict[str, Callable[[Any], bool]] = {
     "tuple[int, ...]": lambda value: type(value) is tuple and all(type(item) is int for item in value),
     "tuple[Parameter, ...]": lambda value: type(value) is tuple,
 }
+_CHECKS = {kind: {field.name: _FITS[str(field.type)] for field in fields(kind)} for kind in (Spec, Parameter, Kernel)}
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -129,16 +129,12 @@ def _require(condition: object, complaint: str) -> None:
         raise PackError(complaint)
 
 
-@cache
-def _checks(kind: type) -> dict[str, Callable[[Any], bool]]:
-    return {field.name: _FITS[str(field.type)] for field in fields(kind)}
-
-
 def _record(kind: type[_Record], record: Any, **parsed: Any) -> _Record:
     """A JSON object as one of the dataclasses, whose annotations say what each field may hold."""
     _require(isinstance(record, dict), f"a {kind.__name__} in the manifest is not a JSON object")
-    values = {name: tuple(value) if type(value) is list else value for name, value in record.items()} | parsed
-    checks = _checks(kind)
+    values: dict[str, Any] = {name: tuple(value) if type(value) is list else value for name, value in record.items()}
+    values |= parsed
+    checks = _CHECKS[kind]
     for name, value in values.items():
         if name not in checks or not checks[name](value):
             raise PackError(f"a {kind.__name__} in the manifest cannot have {name} = {value!r:.80}")

@@ -44,7 +44,7 @@ class Layout:
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides of a contiguous array."""
-    return tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+    return tuple(math.prod(extent or 1 for extent in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @dataclass(frozen=True)

@@ -228,9 +228,10 @@ def integer(name: str, value: Any, least: float = -math.inf, most: float = math.
 def _real(name: str, value: Any) -> float:
     if not isinstance(value, Real):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; need a float, on the host")
-    if not abs(value) < 10**30:  # kernels multiply it by small constants, in float32
-        raise ArgumentError(f"{name} is {value}; need a finite number, below 1e30 in size")
-    return float(value)
+    number = math.inf if isinstance(value, int) and value.bit_length() > 1000 else float(value)
+    if not abs(number) < 1e30:  # kernels multiply it by small constants, in float32
+        raise ArgumentError(f"{name} is {number}; need a finite number, below 1e30 in size")
+    return number
 
 
 def _softcap(value: Any) -> float | None:

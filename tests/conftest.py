@@ -4,6 +4,10 @@ import functools
 import os
 from types import SimpleNamespace
 
+# Read when NumPy and JAX start: the interpreter's products are too small for threads, and tests share the GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

@@ -4,7 +4,7 @@ import hashlib
 import struct
 
 import fmha_runtime as fmha
-from fmha_runtime import manifest
+from fmha_runtime import dlpack, driver, manifest
 from fmha_runtime.manifest import Kernel, Parameter, Spec
 from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
 from tests.interpreter import tensor_map
@@ -86,3 +86,27 @@ def qkv(dtype="bfloat16", device=None):
 
 def called(cu, name):
     return [call[1:] for call in cu.calls if call[0] == name]
+
+
+class Producer:
+    """An array of an unknown library. `edit` changes the DLTensor that it exports."""
+
+    def __init__(self, array, versioned=True, edit=None):
+        self.array, self.versioned, self.edit, self.streams = array, versioned, edit, []
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, *, stream, **options):
+        if options and not self.versioned:
+            raise TypeError("unexpected keyword argument 'max_version'")
+        self.streams.append(stream)
+        capsule = self.array.__dlpack__(stream=-1, **options)
+        if self.edit:
+            self.edit(dlpack.unpack(capsule)[0])
+        return capsule
+
+
+def new_stream(ordinal=0):
+    with driver.device(ordinal).current():
+        return int(driver.call("cuStreamCreate", 1))
