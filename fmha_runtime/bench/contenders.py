@@ -34,7 +34,7 @@ class Contender:
     peer: bool = False
 
 
-def _ours(inputs: Inputs, **mode: bool) -> Call:
+def _ours(inputs: Inputs, **mode: Any) -> Call:
     q, k, v, dout, options = inputs.q, inputs.k, inputs.v, inputs.dout, inputs.options
     if dout is None:
         return lambda: [fmha.attention(q, k, v, **options, **mode)]

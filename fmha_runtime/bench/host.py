@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -70,14 +71,12 @@ def _fa3_call() -> Call:
     return partial(fa3_module().flash_attn_func, *_tiny(), causal=True)
 
 
-def _plan_run() -> Call:
-    q, k, v = _tiny()
-    tensors = {"q": q, "k": k, "v": v, "out": torch.empty_like(q)}
-    plan = fmha.plan(q, k, v, causal=True)
-    tensors["workspace"] = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=q.device)
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor.numel()}
-    run = partial(plan.run, **addresses, stream=0)
-    return lambda _kept_alive=tensors: run()  # type: ignore[misc]
+def _plan_run(sets: int) -> Call:
+    """With one set of tensors no address changes from run to run. With two, all do."""
+    tensors = [dict(zip("qkv", _tiny(), strict=True), out=_tiny()[0]) for _ in range(sets)]
+    plan = fmha.plan(**tensors[0], causal=True)
+    runs = cycle([{name: tensor.data_ptr() for name, tensor in each.items()} for each in tensors])
+    return lambda _kept_alive=tensors: plan.run(**next(runs), stream=0)  # type: ignore[misc]
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -113,7 +112,7 @@ def _per_call(blank: Row, makers: Mapping[str, Callable[[], Call]], rounds: int,
             notes[name] = summarize(error)
         torch.cuda.synchronize()
     seconds = timing.interleave(calls, timing.host_seconds, ROUNDS_PER_ROUND * rounds, announce=watch.announce)
-    results = (Result(name, name != OURS, seconds.get(name), note=notes.get(name, "")) for name in makers)
+    results = (Result(name, not name.startswith(OURS), seconds.get(name), note=notes.get(name, "")) for name in makers)
     return replace(blank, results=tuple(results))
 
 
@@ -121,12 +120,10 @@ def _process_source(name: str) -> str:
     if name == OURS:
         return _OUR_PROCESS
     if name == "SDPA":
-        module, function = "torch", "torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_"
-    else:
-        module = fa3_module().__name__
-        function = f"{module}.flash_attn_func(q, q, q, "
-    attend = f"{function}causal=True).cpu()"
-    return _NEW_PROCESS.format(imports=f"import torch, {module}", allocate=_TORCH_ALLOCATION, attend=attend)
+        attend = "torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_causal=True)"
+        return _NEW_PROCESS.format(imports="import torch", allocate=_TORCH_ALLOCATION, attend=f"{attend}.cpu()")
+    imports, attend = f"import torch, {fa3_module().__name__} as fa3", "fa3.flash_attn_func(q, q, q, causal=True).cpu()"
+    return _NEW_PROCESS.format(imports=imports, allocate=_TORCH_ALLOCATION, attend=attend)
 
 
 @cache
@@ -152,10 +149,12 @@ def _stage(blank: Row, names: Sequence[str], watch: Watch) -> Row:
 
 def jobs(peers: Sequence[str], rounds: int) -> list[Job]:
     """SDPA chooses its own back end here, as it does for a user."""
-    calls = {"SDPA": _sdpa_call} if {"cudnn", "fa2"} & set(peers) else {}
+    calls: dict[str, Callable[[], Call]] = {"SDPA": _sdpa_call} if {"cudnn", "fa2"} & set(peers) else {}
     calls |= {"FA3": _fa3_call} if "fa3" in peers else {}
     calls[OURS] = _our_call
-    lineups = {"torch call": calls, "Plan.run": {"cuLaunchKernel": _bare_launch, OURS: _plan_run}}
+    runs: dict[str, Callable[[], Call]] = {"cuLaunchKernel": _bare_launch, OURS: partial(_plan_run, 1)}
+    runs[f"{OURS}, new addresses"] = partial(_plan_run, 2)
+    lineups = {"torch call": calls, "Plan.run": runs}
     repeated = [Row("host", cell, "us") for cell in lineups]
     stages = [Row("host", stage, "ms") for stage in _STAGES]
     return [Job(row, row.cell, partial(_per_call, row, lineups[row.cell], rounds)) for row in repeated] + [

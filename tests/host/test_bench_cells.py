@@ -15,7 +15,7 @@ from fmha_runtime.reference import Reference
 
 torch = pytest.importorskip("torch")
 
-from fmha_runtime.bench import contenders, measure, timing  # noqa: E402
+from fmha_runtime.bench import contenders, host, measure, timing  # noqa: E402
 
 DENSE = Cell("dense", (32, 32), 4, 2, 16, 16, causal=True, modes=("paged16", "invariant"))
 DECODE = replace(DENSE, name="decode", phase="decode", causal=False)
@@ -128,3 +128,17 @@ def test_the_command_prints_and_saves_the_chosen_cells(monkeypatch, tmp_path):
 @pytest.mark.parametrize("arguments", [["--cells", "("], ["--cells", "no such"], ["--json", "/no/such/x"], ["fast"]])
 def test_a_bad_request_is_refused_before_any_work(arguments):
     assert CliRunner().invoke(command, arguments).exit_code == 2
+
+
+def test_the_host_suite_reports_each_side_alone(monkeypatch):
+    """Here SDPA runs on the CPU, one new process does nothing, and the other dies."""
+    idle = host._NEW_PROCESS.format(imports="", allocate="", attend="")
+    monkeypatch.setattr(host, "_process_source", {"SDPA": "exit('no card')", "ours": idle}.get)
+    monkeypatch.setattr(fmha, "attention", lambda q, k, v, causal: q)
+    monkeypatch.setattr(fmha, "plan", lambda **arguments: SimpleNamespace(run=lambda q, k, v, out, stream: None))
+    monkeypatch.setattr(host, "_bare_launch", lambda: 1 / 0)
+    rows = {row.cell: row for row in map(run, host.jobs(["cudnn"], rounds=1))}
+    assert rows["torch call"].speedup("ours") > 0
+    assert [bool(result.seconds) for result in rows["Plan.run"].results] == [False, True, True]
+    assert report.format_notes(rows["first result in all"]) == ["SDPA: no card"]
+    assert rows["first result in all"].results[1].seconds > 0

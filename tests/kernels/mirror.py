@@ -36,7 +36,7 @@ class Mirror:
         if writable and view.size:
             self._written.append((view, host.ctypes.data, offset))
         address = self._allocations[host.ctypes.data][2].address + offset
-        strides = [stride // view.itemsize for stride in view.strides]
+        strides = [stride // view.itemsize for stride in view.strides] if view.size else None
         return fmha.DeviceArray.from_pointer(address, view.shape, view.dtype, strides)
 
     def place_all(self, arguments):
