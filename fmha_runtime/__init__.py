@@ -1,6 +1,7 @@
 """Exact attention kernels, compiled ahead of time. Importing this loads no framework and calls no driver."""
 
 from fmha_runtime.api import attention, plan, preload
+from fmha_runtime.backward import Gradients, attention_backward, plan_backward
 from fmha_runtime.device_array import DeviceArray
 from fmha_runtime.errors import (
     ArgumentError,
@@ -18,10 +19,13 @@ __all__ = [
     "DeviceArray",
     "DriverError",
     "FmhaError",
+    "Gradients",
     "MissingKernelError",
     "PackError",
     "Plan",
     "attention",
+    "attention_backward",
     "plan",
+    "plan_backward",
     "preload",
 ]

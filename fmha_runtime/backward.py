@@ -1,0 +1,131 @@
+"""The backward pass: `attention_backward` and `plan_backward`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fmha_runtime import catalog
+from fmha_runtime.api import Array, sequence_check
+from fmha_runtime.calls import Operation, execute
+from fmha_runtime.catalog import Card
+from fmha_runtime.errors import ArgumentError, ArgumentTypeError
+from fmha_runtime.launch import Job
+from fmha_runtime.plans import Plan
+from fmha_runtime.problem import Layout, Problem
+from fmha_runtime.recipes.backward import backward_recipe
+from fmha_runtime.validate import HALVES, Options, attention_problem, batched, expect_dtype, flag, result, rows
+
+
+class Gradients(NamedTuple):
+    """Each has the shape and dtype of the input that it belongs to."""
+
+    dq: Array
+    dk: Array
+    dv: Array
+    dsinks: Array | None = None
+    """None if the call has no sinks."""
+
+
+class _Options(NamedTuple):
+    """After the first come those of the forward pass, in their order."""
+
+    deterministic: Any = False
+    causal: Any = False
+    window: Any = (None, None)
+    scale: Any = None
+    softcap: Any = None
+    max_seqlen_q: Any = None
+    max_seqlen_k: Any = None
+
+
+def attention_backward(
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    *,
+    dlse: Array | None = None,
+    deterministic: bool = False,
+    causal: bool = False,
+    window: Sequence[int | None] = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    seqlens_k: Array | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
+    dsinks: Array | None = None,
+    workspace: Array | None = None,
+    stream: Any = None,
+) -> Gradients:
+    """The gradients of `out, lse = attention(q, k, v, ..., return_lse=True)`, given those of `out` and of `lse`.
+
+    The options are the ones that the forward call had. Every element of every gradient is written: rows outside all
+    sequences get zeros. With `deterministic`, every run gives the same bits; without, `dq` may differ in the last.
+
+    The call is queued on `stream`, by default the current one of q's framework, and never waits for the GPU.
+    A bad argument raises an FmhaError before anything is launched.
+    """
+    arrays = (q, k, v, dout, out, lse, dlse, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_k,
+              dq, dk, dv, dsinks, workspace)  # fmt: skip
+    if type(window) is list:
+        window = tuple(window)
+    options = (deterministic, causal, window, scale, softcap, max_seqlen_q, max_seqlen_k)
+    return Gradients(*execute(BACKWARD, arrays, options, stream))
+
+
+def plan_backward(dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, **options: Any) -> Plan:
+    """Validates a call with `attention_backward`'s arguments and loads its kernels, but launches nothing."""
+    arrays = (q, k, v, dout, out, lse, *(options.pop(name, None) for name in BACKWARD.names[6:]))
+    stream = options.pop("stream", None)
+    if unknown := sorted(options.keys() - _Options._fields):
+        raise ArgumentTypeError(f"plan_backward takes the options of attention_backward, and {unknown[0]} is not one")
+    return Plan(BACKWARD, arrays, _Options(**options), stream)
+
+
+def _problem(arrays: Mapping[str, Layout], options: Options) -> tuple[Problem, dict[str, Layout]]:
+    """The forward call's problem with the gradients among its operands, and the results as the caller sees them."""
+    for name in BACKWARD.names[:6]:
+        if name not in arrays:
+            raise ArgumentTypeError(f"{name} is None; need an array")
+    for name in "qkv":
+        expect_dtype(name, arrays[name], HALVES)
+    problem, _ = attention_problem(arrays, options)
+    if problem.values_in_keys:
+        raise ArgumentError(f"q has head dim {arrays['q'].shape[-1]}; the backward pass needs 256 or less")
+    if "dsinks" in arrays and "sinks" not in arrays:
+        raise ArgumentError("dsinks was given without sinks")
+
+    def gradient(name: str) -> Layout:
+        return result(arrays, f"d{name}", arrays[name].shape, arrays[name].dtype)
+
+    results = {f"d{name}": gradient(name) for name in ("q", "k", "v", "sinks") if name in arrays}
+    operands = {**problem.operands, **{f"d{name}": rows(f"d{name}", gradient(name)) for name in ("q", "k", "v", "out")}}
+    if "dlse" in arrays:
+        operands["dlse"] = batched(gradient("lse"), 3)
+    if "sinks" in arrays:
+        operands["dsinks"] = batched(results["dsinks"], 2)
+    return replace(problem, operands=operands, fills_unowned_rows=True), results
+
+
+def _job(arrays: Mapping[str, Layout], options: tuple[Any, ...], card: Card) -> Job:
+    problem, results = _problem(arrays, Options(*options[1:]))
+    recipe = backward_recipe(problem, card, catalog.installed(), deterministic=flag("deterministic", options[0]))
+    return Job(recipe, problem.operands, results, inspect=sequence_check(problem))
+
+
+BACKWARD = Operation(
+    ("q", "k", "v", "dout", "out", "lse", "dlse", "sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k",
+     "dq", "dk", "dv", "dsinks", "workspace"),
+    _job,
+)  # fmt: skip
