@@ -116,7 +116,8 @@ def _launcher(source: Any, parameters: tuple[Parameter, ...], name: str) -> Any:
     def launch(seed: Int64) -> None:
         values = [_placeholder(parameter, seed + 16 * i) for i, parameter in enumerate(parameters)]
         cluster = {"cluster": (source.cluster, 1, 1)} if source.cluster > 1 else {}
-        shape = {"grid": (source.cluster, 1, 1), "block": (source.threads, 1, 1), **cluster}
+        blocks = Int32(seed) * source.cluster  # the compiler would fold a constant into the kernel
+        shape = {"grid": (blocks, 1, 1), "block": (source.threads, 1, 1), **cluster}
         kernel(*values).launch(**shape, smem=source.shared_bytes, min_blocks_per_mp=1)
 
     return cute.jit(preprocess=False)(launch)

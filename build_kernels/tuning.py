@@ -54,7 +54,9 @@ class ForwardTuning:
     wide_stages: int = 2
     """Of each widened copy of an fp8 cache."""
     q_in_registers: bool = False
-    turns: bool = True
+    turns: int = 1
+    soft: int = 0
+    fixed_base: bool = False
     helper_registers: int = 40
     store_words: int = 4
 

@@ -16,7 +16,7 @@ from typing import Protocol, TypeAlias
 
 from cutlass import Boolean, Float32
 
-from build_kernels.device.arithmetic import LN_2, LOG2_E, absolute, exp2, fma, fmax, fold, log2, product, reciprocal
+from build_kernels.device.arithmetic import LN_2, LOG2_E, absolute, exp2, exp2_by_polynomial, fma, fmax, fold, log2, product, reciprocal
 from build_kernels.device.threads import across, any_lane
 from build_kernels.device.tracing import Registers, Value, Variable, when, where
 
@@ -42,7 +42,8 @@ class Scores(Protocol):
 class Softmax:
     """The state of one thread's `rows`, each spread over `lanes` lanes. `emit` takes a tile's unnormalised weights."""
 
-    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], None]) -> None:
+    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], None], soft: int = 0) -> None:
+        self._soft = soft
         self._scores, self._rows, self._lanes, self._emit = scores, range(rows), lanes, emit
         self._scale = Variable(0.0)
         self._reference, self._offset, self._limit, self._total, self._sum = (Registers(rows) for _ in range(5))
@@ -99,6 +100,14 @@ class Softmax:
 
     def _weigh(self) -> None:
         scale, offsets = self._scale.value, list(self._offset)
-        weights = [[exp2(fma(score, scale, offsets[r])) for score in row] for r, row in enumerate(self._scores.read())]
+        weights = [
+            [
+                exp2_by_polynomial(score, scale, offsets[r])
+                if self._soft and (i + r * self._soft // 2) % self._soft == 0
+                else exp2(fma(score, scale, offsets[r]))
+                for i, score in enumerate(row)
+            ]
+            for r, row in enumerate(self._scores.read())
+        ]
         self._sum.assign(fold(operator.add, row) for row in weights)
         self._emit(weights)

@@ -71,6 +71,9 @@ class Kernel:
         return loader, self.wideners[-1]
 
     def run(self, arguments: ForwardArguments) -> None:
+        from build_kernels.device import shared
+
+        shared.FIXED[:] = [1] * self.tuning.fixed_base
         self.memory.initialise()
         follow_previous_launch()
         feeders = [
@@ -106,14 +109,14 @@ class Group:
         self.queries = wgmma.Fragment(spec.head_dim, spec.dtype) if kernel.tuning.q_in_registers else None
         self.scores = wgmma.Accumulator(kernel.tile_k)
         self.weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
-        self.output = wgmma.Accumulator(spec.value_dim // kernel.slices)
+        self.output = wgmma.Accumulator(spec.value_dim // kernel.slices, widest=256 if kernel.threads < 512 else 128)
         self.tiles = Variable(0)
 
         places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
         held = Held(self.scores, places, wgmma.thread_columns())
         self.bias: Bias = (CapAndSlope if spec.biased else NoBias)(held, arguments.scoring)
         self.mask = Mask(held, arguments.window, arguments.packing, row_group, kernel.tile_k)
-        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write, kernel.tuning.soft)
         first_column = self.slice * self.output.columns
         self.writer = Writer(
             arguments.results,
@@ -134,9 +137,13 @@ class Group:
             self.first_softmax()
         with repeat(lambda: tiles.value > 0):
             for tile in loop(1, tiles.value):
-                with self.turns.mine():
-                    self.start_output(accumulate=tile > 1)
-                    self.start_scores()
+                self.turns.take()
+                self.start_output(accumulate=tile > 1)
+                if self.kernel.tuning.turns == 2:
+                    self.turns.give()
+                self.start_scores()
+                if self.kernel.tuning.turns != 2:
+                    self.turns.give()
                 self.await_output(later=1)
                 self.await_scores(tile)
                 self.softmax.update(self.output.scale)
@@ -150,12 +157,16 @@ class Group:
         """The last product of one piece of work and, if there is `more`, the first tile of the next."""
         if more and self.queries:
             self.take_queries()
-        with self.turns.mine():
-            self.start_output(accumulate)
-            if more:
-                if not self.queries:
-                    self.take_queries()
-                self.start_scores()
+        self.turns.take()
+        self.start_output(accumulate)
+        if self.kernel.tuning.turns == 2:
+            self.turns.give()
+        if more:
+            if not self.queries:
+                self.take_queries()
+            self.start_scores()
+        if self.kernel.tuning.turns != 2:
+            self.turns.give()
         self.await_output(later=int(more))
         self.writer.write(Work.read(done.address), self.output.read(), factors)
         done.free.arrive()

@@ -40,9 +40,12 @@ def _interleave(rows: Rows) -> list[Float32]:
 
 
 class Accumulator(Registers):
-    def __init__(self, columns: int) -> None:
+    """One instruction fills at most `widest` columns: its operands must fit the registers that a block starts with."""
+
+    def __init__(self, columns: int, widest: int = 256) -> None:
         super().__init__(columns // 2)
         self.columns = columns
+        self.spans = [range(first, min(first + widest, columns)) for first in range(0, columns, widest)]
 
     def read(self) -> list[list[Float32]]:
         return [[self[i + 2 * row + j] for i in range(0, len(self), 4) for j in (0, 1)] for row in (0, 1)]
@@ -84,10 +87,11 @@ class Operand:
     def steps(self) -> int:
         return (self.tile.rows if self.down else self.tile.columns) * ITEM_BYTES[self.tile.dtype] // STEP_BYTES
 
-    def descriptor(self, step: int) -> Int32:
-        """The low word: where this step starts, and the distance between panels."""
+    def descriptor(self, step: int, first: int = 0) -> Int32:
+        """The low word: where this step starts for the result's columns from `first`, and the panels' distance."""
         panel, within = divmod(step * STEP_BYTES, LINE)
         offset = step * 16 * LINE if self.down else panel * self.tile.panel_bytes + within
+        offset += first // self.tile.panel_columns * self.tile.panel_bytes if self.down else first * LINE
         return ((self.tile.address & 0x3FFFF) >> 4) + ((offset >> 4) + (self.tile.panel_bytes >> 4 << 16))
 
 
@@ -98,7 +102,8 @@ def multiply(result: Accumulator, left: Fragment | Operand, right: Operand, accu
         _pin(left)
     ptx("wgmma.fence.sync.aligned;")
     for step in range(right.steps):
-        _step(result, left, right, step, Boolean(True if step else accumulate))
+        for span in result.spans:
+            _step(result, span, left, right, step, Boolean(True if step else accumulate))
     ptx("wgmma.commit_group.sync.aligned;")
 
 
@@ -113,9 +118,9 @@ def _pin(registers: Registers) -> None:
     registers.assign(ptx("", *registers, out=[registers.kind] * len(registers), tied=len(registers)))
 
 
-def _step(result: Accumulator, left: Fragment | Operand, right: Operand, step: int, accumulate: Boolean) -> None:
-    count, dtype = len(result), right.tile.dtype
-    first = 2 * count
+def _step(result: Accumulator, span: range, left: Fragment | Operand, right: Operand, step: int, add: Boolean) -> None:
+    cells, dtype = range(span.start // 2, span.stop // 2), right.tile.dtype
+    first = 2 * len(cells)
     setup = f".reg .b64 a, b; mov.b64 b, {{${first + 1}, {_DESCRIPTOR_HIGH}}};"
     if isinstance(left, Fragment):
         source, inputs, transposed = operands(first + 2, 4), [left[4 * step + i] for i in range(4)], [right.down]
@@ -123,8 +128,9 @@ def _step(result: Accumulator, left: Fragment | Operand, right: Operand, step: i
         setup += f" mov.b64 a, {{${first + 2}, {_DESCRIPTOR_HIGH}}};"
         source, inputs, transposed = "a", [left.descriptor(step)], [left.down, right.down]
     flags = "".join(f", {flag:d}" for flag in transposed) if ITEM_BYTES[dtype] == 2 else ""
-    shape = f"m{ROWS}n{result.columns}k{STEP_BYTES // ITEM_BYTES[dtype]}.f32.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
-    text = (
-        f"{{ {setup} wgmma.mma_async.sync.aligned.{shape} {operands(0, count)}, {source}, b, ${first}, 1, 1{flags}; }}"
-    )
-    result.assign(ptx(text, *result, accumulate, right.descriptor(step), *inputs, out=[Float32] * count, tied=count))
+    shape = f"m{ROWS}n{len(span)}k{STEP_BYTES // ITEM_BYTES[dtype]}.f32.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
+    text = f"wgmma.mma_async.sync.aligned.{shape} {operands(0, len(cells))}, {source}, b, ${first}, 1, 1{flags};"
+    inputs = [*(result[i] for i in cells), add, right.descriptor(step, span.start), *inputs]
+    sums = ptx(f"{{ {setup} {text} }}", *inputs, out=[Float32] * len(cells), tied=len(cells))
+    for i, value in zip(cells, sums, strict=True):
+        result[i] = value
