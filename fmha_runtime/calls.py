@@ -122,11 +122,7 @@ class Call:
         given = {name: s for name, s in zip(operation.names, signatures, strict=True) if s is not None}
         views = _views(given)
         first = operation.names[0]
-        if first not in views or (ordinal := views[first].device) is None:
-            raise ArgumentTypeError(f"{first} must be an array on a GPU")
-        for name, view in views.items():
-            if view.device not in (None, ordinal):
-                raise ArgumentError(f"{name} is on GPU {view.device}; need GPU {ordinal}, where {first} is")
+        ordinal = _common_gpu(views, first)
         device = driver.device(ordinal)
         layouts = {name: view.layout for name, view in views.items() if name != WORKSPACE}
         job = operation.prepare(layouts, options, device.card)
@@ -139,7 +135,7 @@ class Call:
         self.launcher = Launcher(job, device, names, numbers)
         self.ordinal, self.inspect = ordinal, job.inspect
         self.kind: Kind = given[first][0]
-        self.kinds: list[Kind] = list({type(signature[0]): signature[0] for signature in given.values()}.values())
+        self.kinds: list[Kind] = list({type(s[0]): s[0] for name, s in given.items() if name not in numbers}.values())
         self.is_plain = self.kind.has_allocator and len(self.kinds) == 1
         # A result that the caller gave is found among the arrays; one that we allocate joins the addresses.
         self.results = [
@@ -157,13 +153,8 @@ class Call:
         if WORKSPACE in views:
             _check_workspace(views[WORKSPACE].layout, needed)
         self._layouts = {**layouts, WORKSPACE: scratch}
-        spans = {name: self._layouts[name].span for name in views if self._layouts[name].size and name not in numbers}
-        self.neighbours = [
-            (names.index(a), names.index(b), spans[a][0] - spans[b][1], spans[a][1] - spans[b][0])
-            for i, a in enumerate(written)
-            for b in spans
-            if a in spans and b not in written[: i + 1]
-        ]
+        in_memory = {name: self._layouts[name] for name in views if name not in numbers}
+        self.neighbours = _neighbours(names, in_memory, written)
         self.known_apart: list[int] = []
 
     def check_apart(self, addresses: list[int]) -> None:
@@ -218,6 +209,26 @@ def _views(signatures: Mapping[str, Signature]) -> dict[str, View]:
         except FmhaError as error:
             raise _named(name, error) from None
     return views
+
+
+def _common_gpu(views: Mapping[str, View], first: str) -> int:
+    if first not in views or (ordinal := views[first].device) is None:
+        raise ArgumentTypeError(f"{first} must be an array on a GPU")
+    for name, view in views.items():
+        if view.device not in (None, ordinal):
+            raise ArgumentError(f"{name} is on GPU {view.device}; need GPU {ordinal}, where {first} is")
+    return ordinal
+
+
+def _neighbours(names: list[str], layouts: Mapping[str, Layout], written: list[str]) -> list[tuple[int, int, int, int]]:
+    """Each written array with each other: their positions, and the range of distances at which their spans meet."""
+    spans = {name: layout.span for name, layout in layouts.items() if layout.size}
+    return [
+        (names.index(a), names.index(b), spans[a][0] - spans[b][1], spans[a][1] - spans[b][0])
+        for i, a in enumerate(written)
+        for b in spans
+        if a in spans and b not in written[: i + 1]
+    ]
 
 
 def _check_writable(name: str, view: View) -> None:
