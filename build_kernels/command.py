@@ -62,6 +62,7 @@ def command(file: Path | None, out: Path | None, only: tuple[str, ...], **option
     table = _table(options)
     if wants_wheel and not (file or table or only):
         store = Store(out or discovery.user_folder(), disposable=False)
+        _say(f"Nothing to compile; the wheel is of the {len(store.kernels())} kernels in {store.folder}")
     else:
         order = _order(file, table, out)
         chosen, store = order.listing.only(only) if only else order.listing, order.store
@@ -72,8 +73,12 @@ def command(file: Path | None, out: Path | None, only: tuple[str, ...], **option
         else:
             report = builder.build(chosen, store, whole=store.disposable and not only, jobs=jobs, say=_say)
             _conclude(report, order)
-    if wants_wheel and not dry_run:
+    if dry_run:
+        return
+    if wants_wheel:
         click.echo(wheel.wrap(store, title or wheel.WheelName.after(store.folder)))
+    elif store.folder.resolve() not in [known.resolve() for known in catalog.pack_folders()]:
+        _say("To use this pack, add its folder to FMHA_AOT_PATH, or wrap it with --wheel and install that.")
 
 
 def _table(flags: dict[str, Any]) -> dict[str, Any]:
@@ -116,11 +121,8 @@ def _conclude(report: builder.Report, order: _Order) -> None:
         _say(f"\nFAILED {', '.join(names)}\n{textwrap.indent(error, '    ')}\n")
     for slowdown in sorted(report.slowdowns):
         _say(f"{'AUDIT' if order.shipped else 'Warning: this kernel will be slow:'} {slowdown}")
-    folder = order.store.folder
-    _say(f"{folder}: {report.compiled} compiled, {report.reused} up to date")
+    _say(f"{order.store.folder}: {report.compiled} compiled, {report.reused} up to date")
     if report.failures:
         raise click.ClickException(f"{len(report.failures)} failed; the pack keeps any earlier build of them")
     if report.slowdowns and order.shipped:
         raise click.ClickException("the pack is written, but each finding needs a fix or an [[exceptions]] table")
-    if folder.resolve() not in [known.resolve() for known in catalog.pack_folders()]:
-        _say("To use this pack, add its folder to FMHA_AOT_PATH or install it with --wheel.")

@@ -24,8 +24,8 @@ PARAMETERS = (Parameter("out", "pointer", 8), Parameter("count", "int32", 4))
 class Toy:
     """One warpgroup multiplies a tile by itself and stores the product; the other gives up its registers."""
 
-    def __init__(self, fault, dtype):
-        self.fault, self.dtype = fault, dtype
+    def __init__(self, fault, dtype, arch):
+        self.fault, self.dtype, self.arch = fault, dtype, arch
 
     @cute.jit
     def trace(self, out: Int64, count: Int32):
@@ -34,7 +34,15 @@ class Toy:
         self.kernel(out, count).launch(grid=(1, 1, 1), block=(THREADS, 1, 1), smem=SHARED_BYTES, **bounds)
 
     @cute.jit
-    def multiply(self, mma, product, a, b):
+    def multiply(self, product):
+        swizzle = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, self.dtype)
+        layout = cute.tile_to_shape(swizzle, (64, 128), (0, 1))
+        shared = cute.recast_ptr(cute.arch.get_dyn_smem(self.dtype, alignment=1024), layout.inner)
+        tile = cute.make_tensor(shared, layout.outer)
+        major = OperandMajorMode.K
+        mma = make_trivial_tiled_mma(self.dtype, self.dtype, major, major, Float32, (1, 1, 1), (64, 64))
+        a = mma.make_fragment_A(mma.get_slice(0).partition_A(tile))
+        b = mma.make_fragment_B(mma.get_slice(0).partition_B(tile))
         atom = cute.make_mma_atom(mma.op)
         atom.set(warpgroup.Field.ACCUMULATE, True)
         warpgroup.fence()
@@ -54,32 +62,25 @@ class Toy:
             cute.arch.setmaxregister_decrease(24)
         else:
             cute.arch.setmaxregister_increase(232)
-            swizzle = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, self.dtype)
-            layout = cute.tile_to_shape(swizzle, (64, 128), (0, 1))
-            shared = cute.recast_ptr(cute.arch.get_dyn_smem(self.dtype, alignment=1024), layout.inner)
-            tile = cute.make_tensor(shared, layout.outer)
-            major = OperandMajorMode.K
-            mma = make_trivial_tiled_mma(self.dtype, self.dtype, major, major, Float32, (1, 1, 1), (64, 64))
-            a = mma.make_fragment_A(mma.get_slice(0).partition_A(tile))
-            b = mma.make_fragment_B(mma.get_slice(0).partition_B(tile))
-            product = cute.make_rmem_tensor(mma.partition_shape_C((64, 64)), Float32)
+            product = cute.make_rmem_tensor(((2, 2, 8), 1, 1), Float32)
             product.fill(0.0)
             memory = cute.make_tensor(cute.make_ptr(Float32, out, cutlass.AddressSpace.gmem), cute.make_layout(1 << 20))
             held = cute.make_rmem_tensor(256 if const_expr(self.fault == "spills") else 8, Float32)
             held.fill(1.0)
             for _ in cutlass.range(3 if const_expr(self.fault == "parameters") else count, unroll=1):
-                self.multiply(mma, product, a, b)
+                if const_expr(self.arch == "sm_90a"):
+                    self.multiply(product)
                 for i in cutlass.range_constexpr(cute.size(held)):
                     held[i] = held[i] * memory[i] + product[i % 32]
             for i in cutlass.range_constexpr(cute.size(held)):
                 memory[i * 128 + thread] = held[i]
 
 
-def compiled(folder, fault=None, dtype=BFloat16):
-    options = f"--gpu-arch sm_90a --keep-cubin --keep-ptx --dump-dir {folder}"
-    (symbol,) = cute.compile(Toy(fault, dtype).trace, Int64(0), Int32(0), options=options).kernel_info
+def compiled(folder, fault=None, dtype=BFloat16, arch="sm_90a"):
+    options = f"--gpu-arch {arch} --keep-cubin --keep-ptx --dump-dir {folder}"
+    (symbol,) = cute.compile(Toy(fault, dtype, arch).trace, Int64(0), Int32(0), options=options).kernel_info
     image, ptx = next(folder.glob("*.cubin")).read_bytes(), next(folder.glob("*.ptx")).read_text()
-    spec, digest = Spec("forward", "sm_90a", "bfloat16", "bfloat16", 64, 64), hashlib.sha256(image).hexdigest()
+    spec, digest = Spec("forward", arch, "bfloat16", "bfloat16", 64, 64), hashlib.sha256(image).hexdigest()
     kernel = Kernel(spec, symbol, "toy.cubin", len(image), digest, THREADS, 1, SHARED_BYTES, 64, 64, PARAMETERS, False)
     return kernel, image, ptx
 
@@ -112,6 +113,11 @@ def test_a_sound_kernel_passes(sound):
 @pytest.mark.parametrize("fault", ["spills", "injected-wait", "dropped-setmaxnreg", "parameters"])
 def test_each_fault_is_found(tmp_path, fault):
     assert findings(*compiled(tmp_path, fault)) == [fault]
+
+
+@pytest.mark.parametrize("fault", [None, "spills", "dropped-setmaxnreg", "parameters"])
+def test_blackwell_has_a_newer_elf_abi(tmp_path, fault):
+    assert findings(*compiled(tmp_path, fault, arch="sm_100f")) == ([fault] if fault else [])
 
 
 @pytest.mark.parametrize("dtype", [BFloat16, Float8E4M3FN])

@@ -217,3 +217,13 @@ def test_the_forward_is_keyed_on_its_own_sources_alone():
 def test_the_dsl_is_pinned_alike_everywhere():
     pins = re.findall(rf"{builder.DSL}==([\d.]+)", (sources.ROOT / "pyproject.toml").read_text())
     assert pins == [builder.DSL_VERSION] * 2
+
+
+@pytest.mark.parametrize("page", ["building.md", "packs.md"])
+def test_the_docs_ask_for_what_can_be_built(tmp_path, page):
+    text = (sources.ROOT / "docs" / page).read_text()
+    requests = [shlex.split(line, comments=True) for line in re.findall(r"^fmha-aot build (.*)", text, re.MULTILINE)]
+    if tables := re.findall(r"```toml\n(.*?)```", text, re.DOTALL):
+        (tmp_path / "list.toml").write_text("".join(tables))
+        requests.append([str(tmp_path / "list.toml")])
+    assert {dry_run(tmp_path, *arguments).exit_code for arguments in requests} == {0}

@@ -1,5 +1,6 @@
 """Runs a case through `attention` and holds the results to the accuracy rule."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,7 +30,10 @@ class Answer:
 
 
 def cases(*listed):
-    return pytest.mark.parametrize("case", listed, ids=lambda case: repr(case)[5:-1].replace(" ", ""))
+    def name(case):
+        return re.sub(r"((?:\d+,){4})[\d,]+", r"\1..", repr(case).removeprefix("Case").replace(" ", "")[1:-1])
+
+    return pytest.mark.parametrize("case", listed, ids=name)
 
 
 def gpu(case):
