@@ -77,9 +77,10 @@ def _start_load(block, offset, box, barrier):
 
 @decodes(
     r"cp\.async\.bulk(\.tensor\.\dd)?\.shared::(cta|cluster)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    rf"(\.multicast::cluster)?{_HINT}"
+    rf"(\.multicast::cluster)?(\.cta_group::2)?{_HINT}"
 )
-def _load(site, tiled, scope, multicast):
+def _load(site, tiled, scope, multicast, paired):
+    """A `paired` copy may signal the other block of its destination's pair."""
     destination, find_box = site.pointer(site.operands[0]), _global_side(site, site.operands[1], stores=False)
     barrier, *rest = site.operands[2 if tiled else 3 :]
     barrier, ranks = site.pointer(barrier), site.source(rest[0], "u16") if multicast else None
@@ -88,11 +89,12 @@ def _load(site, tiled, scope, multicast):
         for lane in lanes.tolist():
             owner, offset = warp.block.resolve(destination.at(warp, lane), anywhere=scope == "cluster")
             signalled, barrier_offset = warp.block.resolve(barrier.at(warp, lane), anywhere=scope == "cluster")
-            if signalled is not owner:
+            if signalled is not owner and not (paired and signalled.rank == owner.rank ^ 1):
                 raise Fault("the mbarrier is not in the block that the copy goes to")
             box, mask = find_box(warp, lane), ranks.at(warp, lane) if multicast else 1 << owner.rank
             for block in [owner.cluster.block(rank) for rank in range(mask.bit_length()) if mask >> rank & 1]:
-                _start_load(block, offset, box, find_mbarrier(block, block.base + barrier_offset))
+                home = block.cluster.block(block.rank & ~1 | signalled.rank & 1) if paired else block
+                _start_load(block, offset, box, find_mbarrier(home, home.base + barrier_offset))
 
     return execute
 
