@@ -117,6 +117,12 @@ def _hopper_decode(spec: Spec) -> ForwardTuning:
     return next((deep for deep in deepest if deep.shared_bytes(spec) <= SHARED_BYTES), tuning)
 
 
+def _blackwell_forward(spec: Spec) -> Any:
+    from build_kernels.blackwell.tuning import default  # which builds on this module
+
+    return default(spec)
+
+
 @dataclass(frozen=True)
 class Source:
     module: str
@@ -141,9 +147,15 @@ def _everywhere(module: str) -> Kind:
 
 
 KINDS = {
-    "forward": Kind({"sm_90a": Source("build_kernels.hopper.forward", _hopper_forward)}),
+    "forward": Kind(
+        {
+            "sm_90a": Source("build_kernels.hopper.forward", _hopper_forward),
+            "sm_100f": Source("build_kernels.blackwell.forward", _blackwell_forward),
+        }
+    ),
     "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", _hopper_decode)}),
     "combine": _everywhere("build_kernels.device.combine"),
+    "merge": _everywhere("build_kernels.device.merge"),
 }
 
 

@@ -1,0 +1,1 @@
+"""Kernels for the sm_100 family."""

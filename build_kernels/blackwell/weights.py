@@ -1,0 +1,93 @@
+"""The two routes by which a group's weights, P, get from its softmax threads to the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32
+
+from build_kernels.blackwell.pipelines import End, Mma, Pipeline, Pipelines, Threads
+from build_kernels.blackwell.tensor_memory import Region, await_stores
+from build_kernels.device.arithmetic import pack, product
+from build_kernels.device.memory import store
+from build_kernels.device.pipeline import Stage
+from build_kernels.device.shared import Tile
+from build_kernels.device.tracing import Registers, Value, ptx
+from build_kernels.tuning import FP8
+from fmha_runtime.problem import ITEM_BYTES
+
+FP8_GAIN = 256.0
+"""fp8 weights are at most one before this, and e4m3 reaches 448, so small ones keep their precision."""
+
+
+def rounded(row: Sequence[Float32], dtype: str) -> list[Int32]:
+    if dtype != FP8:
+        return pack(row, dtype)
+    convert, row = "cvt.rn.satfinite.e4m3x2.f32", [product(weight, FP8_GAIN) for weight in row]
+    text = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+    return [ptx(text, *row[i : i + 4], out=Int32, pure=True) for i in range(0, len(row), 4)]
+
+
+def word_address(tile: Tile, row: Value, word: int) -> Value:
+    """Where a word of a row goes. A load from tensor memory gives thread `t` row `t`, in the order of its columns."""
+    return tile.chunk(row, word // 4 % 8, word // 32) + word % 4 * 4
+
+
+def store_row(tile: Tile, row: Value, words: Sequence[Int32], first: int = 0) -> None:
+    for i in range(0, len(words), 4):
+        store(word_address(tile, row, first + i), words[i : i + 4])
+
+
+@dataclass(frozen=True)
+class Route:
+    pipeline: Pipeline
+    tile: Tile
+    in_shared_memory: bool
+
+    @classmethod
+    def of(cls, pipeline: Pipelines, tile: Tile, groups: int) -> Route:
+        """Weights in tensor memory overwrite their scores, and so hold up the next. That suits two groups, which
+        take turns anyway. A lone group has its next scores computed under its softmax instead."""
+        if groups == 1:
+            return cls(pipeline(Threads(), Mma(), tile.bytes), tile, in_shared_memory=True)
+        return cls(pipeline(Threads(in_tensor_memory=True), Mma(), copies=groups), tile, in_shared_memory=False)
+
+    def operand(self, stage: Stage, scores: Region) -> Tile | Region:
+        return self.tile.at(stage.address) if self.in_shared_memory else scores
+
+    def writer(self, group: Int32, scores: Region, row: Int32) -> ToSharedMemory | ToTensorMemory:
+        end = self.pipeline.writer(group)
+        return ToSharedMemory(end, self.tile, row) if self.in_shared_memory else ToTensorMemory(end, self.tile, scores)
+
+
+class ToTensorMemory:
+    """Within `tile()`, `put` takes a thread's row of weights. A second call replaces what the first gave."""
+
+    def __init__(self, end: End, tile: Tile, scores: Region) -> None:
+        self.end, self._dtype, self._scores = end, tile.dtype, scores
+
+    def put(self, weights: Sequence[Float32]) -> None:
+        self._scores.store(rounded(weights, self._dtype), burst=16)
+        await_stores()
+
+    def tile(self) -> AbstractContextManager[object]:
+        return self.end.stage()
+
+
+class ToSharedMemory:
+    """Likewise, but the weights wait in registers until the product that reads the last ones is complete."""
+
+    def __init__(self, end: End, tile: Tile, row: Int32) -> None:
+        self.end, self._tile, self._row = end, tile, row
+        self._words = Registers(tile.columns * ITEM_BYTES[tile.dtype] // 4, Int32)
+
+    def put(self, weights: Sequence[Float32]) -> None:
+        self._words.assign(rounded(weights, self._tile.dtype))
+
+    @contextmanager
+    def tile(self) -> Iterator[None]:
+        yield
+        with self.end.stage() as stage:
+            store_row(self._tile.at(stage.address), self._row, list(self._words))
