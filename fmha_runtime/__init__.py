@@ -11,6 +11,7 @@ from fmha_runtime.errors import (
     MissingKernelError,
     PackError,
 )
+from fmha_runtime.merge import merge_states
 from fmha_runtime.plans import Plan
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Plan",
     "attention",
     "attention_backward",
+    "merge_states",
     "plan",
     "plan_backward",
     "preload",
