@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from cutlass import Boolean, Float32
@@ -52,8 +54,9 @@ class Correction:
         self._writer = Writer(arguments.results, arguments.sinks, buffers.out_tile.dtype, places, WHOLE_ROW, 0)
 
     def rescale(self) -> None:
-        (factor,) = self._note(1)
-        with self._products.stage(), when(any_lane(factor < 1.0)):
+        with self._note(1) as (factor,):
+            needed = any_lane(factor < 1.0)
+        with self._products.stage(), when(needed):
             for first in loop(0, self._output.columns, BURST):
                 part = self._output.part(first, BURST)
                 part.store([value * factor for value in part.load()])
@@ -61,16 +64,18 @@ class Correction:
 
     def finish(self, work: Work) -> None:
         """The sink joins the row's maximum here; one factor then normalises, makes room for it, and descales V."""
-        (factor,) = self._writer.prepare(work, [Total(*self._note(2))])
+        with self._note(2) as total:
+            (factor,) = self._writer.prepare(work, [Total(*total)])
         if self._buffers.weights.tile.dtype == FP8:
             factor *= 1 / FP8_GAIN
         by_tma = _goes_by_tma(work, self._arguments, self._row_group)
         with self._products.stage():
             either(by_tma, lambda: self._stage(factor), lambda: self._write(work, factor))
 
-    def _note(self, count: int) -> list[Float32]:
+    @contextmanager
+    def _note(self, count: int) -> Iterator[list[Float32]]:
         with self._notes.stage() as stage:
-            return load_words(stage.address + thread_row() * NOTE_BYTES, count, Float32)
+            yield load_words(stage.address + thread_row() * NOTE_BYTES, count, Float32)
 
     def _stage(self, factor: Float32) -> None:
         tile = self._buffers.out_tile
@@ -94,7 +99,9 @@ def run_store(buffers: Buffers, queue: Queue, arguments: Arguments) -> None:
             with when(_goes_by_tma(work, arguments, row_group)):
                 for first in loop(0, arguments.results.value_dim, buffers.out_tile.columns):
                     with staging.stage() as stage, when(elected()):
-                        ptx(f"{copy} [$1, {operands(2, 4)}], [$0];", stage.address, arguments.out.address, first, *place)
+                        ptx(
+                            f"{copy} [$1, {operands(2, 4)}], [$0];", stage.address, arguments.out.address, first, *place
+                        )
                         ptx("cp.async.bulk.commit_group;")
                         ptx("cp.async.bulk.wait_group.read 0;")
     with when(elected()):

@@ -35,7 +35,7 @@ from build_kernels.device.scores import Held
 from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.softmax import Rows, Softmax
 from build_kernels.device.threads import WARP, WARPGROUP, Role, run_roles
-from build_kernels.device.tracing import Registers, Variable, either, loop, ptx, when
+from build_kernels.device.tracing import Registers, Variable, either, loop, when
 from build_kernels.device.variants import Custom
 from build_kernels.device.work import Queue, Work
 from build_kernels.tuning import FP8
@@ -60,13 +60,11 @@ class Kernel:
         self.tiles = {"q": buffers.q_tile, "k": buffers.k_tile, "v": buffers.v_tile, "out": buffers.out_tile}
 
     def run(self, arguments: Arguments, custom: Custom | None = None) -> None:
-        buffers, queue, tuning = self.buffers, self.queue, self.tuning
+        buffers, queue, tuning, groups = self.buffers, self.queue, self.tuning, self.tile_q // ROWS
         self.memory.initialise()
-        # Tensor memory is taken between these two, so that no launch holds it while waiting for one that needs it.
-        ptx("griddepcontrol.wait;")
         with self.tensor_memory.allocated() as allocation:
             helpers = [
-                lambda: Scheduler(arguments, queue, self.tile_q // ROWS, self.tile_k, custom, cluster=self.cluster).run(),
+                lambda: Scheduler(arguments, queue, groups, self.tile_k, custom, cluster=self.cluster).run(),
                 lambda: Loader(buffers, queue, arguments).run(),
                 lambda: Issuer(buffers, allocation).run(queue),
                 lambda: run_store(buffers, queue, arguments),
@@ -90,7 +88,6 @@ class Issuer:
         self._output = [buffers.output.writer(group) for group in self._groups]
 
     def run(self, queue: Queue) -> None:
-        ptx("griddepcontrol.launch_dependents;")
         for ahead, behind in steps(queue):
             with when(self._buffers.cluster.rank == 0):
                 for group in self._groups:

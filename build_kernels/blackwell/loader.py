@@ -23,7 +23,7 @@ from build_kernels.device.work import Queue, Work
 class PairedMap(TensorMap):
     """Loads the columns from `first_column` on, and may signal a barrier in the other block of a pair."""
 
-    first_column: Value
+    first_column: Value = 0
 
     def load(self, tile: Tile, place: tuple[Int32, Int32, Int32], barrier: Barrier, first_row: Value = 0) -> None:
         copy = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.cta_group::2"
@@ -35,7 +35,7 @@ class PairedMap(TensorMap):
 
 def _source(cluster: Cluster, source: TensorMap, first_column: Value = 0) -> TensorMap:
     source.warm()
-    return PairedMap(source.address, first_column) if cluster.paired else source
+    return PairedMap(source.address, first_column=first_column) if cluster.paired else source
 
 
 class Loader:

@@ -48,7 +48,7 @@ def _named_barrier(site, action):
         threads = count[0].uniform(warp, lanes) if count else None
         if count and (threads == 0 or threads % 32):
             raise Fault(f"a barrier cannot count {threads} threads")
-        warp.block.shared.publish(warp)
+        warp.publish()
         barrier(warp, lanes).arrive(warp, threads and threads // 32)
 
     return arrive if action == "arrive" else (arrive, lambda warp, lanes: barrier(warp, lanes).wait(warp))
@@ -56,7 +56,11 @@ def _named_barrier(site, action):
 
 @decodes(r"barrier\.cluster\.(arrive|wait)(?:\.release|\.relaxed|\.acquire|\.aligned)*", converged=True, signals=True)
 def _cluster_barrier(site, action):
-    return lambda warp, lanes: getattr(warp.block.cluster.barrier, action)(warp)
+    def arrive(warp, lanes):
+        warp.publish()
+        warp.block.cluster.barrier.arrive(warp)
+
+    return arrive if action == "arrive" else lambda warp, lanes: warp.block.cluster.barrier.wait(warp)
 
 
 class MBarrier:
@@ -110,7 +114,7 @@ def _arrive(site, arrives, expects):
     anywhere = "shared::cluster" in site.parts
 
     def execute(warp, lanes):
-        warp.block.shared.publish(warp)
+        warp.publish()
         warp.last_poll = None
         for lane in lanes.tolist():
             barrier, value = find_mbarrier(warp.block, pointer.at(warp, lane), anywhere), amount.at(warp, lane)

@@ -7,6 +7,7 @@ import numpy as np
 from .barriers import Barrier
 from .errors import Fault
 from .shared import RANK_SHIFT, Shared
+from .tensor_memory import TensorMemory
 from .warp import Warp
 
 
@@ -35,6 +36,7 @@ class Block:
         self.shared, self.mbarriers = Shared(launch.shared_size), {}
         self.barriers = [Barrier(f"barrier {index}", self.warps) for index in range(16)]
         self.warpgroups = [Barrier("its warpgroup", self.warps[first : first + 4]) for first in range(0, count, 4)]
+        self.tensor_memory, self.pair = TensorMemory(), Barrier("the peer block", [])
         self.register_counts = [launch.register_count] * count
         self.overlaps_predecessor = launch.waits_for_predecessor
         self.exited = False
@@ -82,3 +84,4 @@ class Block:
         if not any(warp.live for warp in self.warps):
             self.exited = True
             self.shared.check_idle()
+            self.tensor_memory.check_idle()

@@ -163,7 +163,7 @@ class Driver:
 
 def _forget(module):
     sys.modules["cuda.bindings.driver"] = module
-    for cache in (runtime.api, catalog.installed, calls.cached_call):
+    for cache in (runtime.api, runtime.warn_once, catalog.installed, calls.cached_call):
         cache.cache_clear()
 
 

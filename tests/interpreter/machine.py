@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 
-from . import access, arithmetic, bulk, control, wgmma  # noqa: F401 (they register their instructions)
+from . import access, arithmetic, bulk, control, tcgen05, wgmma  # noqa: F401 (they register their instructions)
 from .block import Cluster
 from .decode import decode
 from .errors import Deadlock, Fault, Unsupported
@@ -93,6 +93,8 @@ class Scheduler:
                     break
             else:
                 self._unblock()
+        while self.launch.in_flight:  # a commit that no one waited for
+            self._land()
         for write in self.launch.unwritten:
             write()
 

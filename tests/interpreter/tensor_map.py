@@ -10,8 +10,9 @@ import numpy as np
 from .errors import Fault
 
 SIZE = 128
-_MAGIC = b"tmap"
-_LAYOUT = struct.Struct("<Q4sBBH5Q4Q5H")
+_MAGIC = b"tm"
+_BIT_85 = 0x20  # of byte 10. It means nothing here, and is set so that a test can see the runtime clear it
+_LAYOUT = struct.Struct("<Q2sHBBH5Q4Q5H")
 
 
 class Refused(ValueError):
@@ -78,13 +79,13 @@ def encode(item_bytes, address, dims, byte_strides, box, swizzle_bytes):
         if not holds:
             raise Refused(f"it must be that {rule}: {address=:#x}, {dims=}, {byte_strides=}, {box=}, {swizzle_bytes=}")
     unused = (0,) * (5 - rank)
-    fields = (address, _MAGIC, rank, item_bytes, swizzle_bytes, *dims, *unused, *byte_strides, *unused, *box, *unused)
-    return _LAYOUT.pack(*fields).ljust(SIZE, b"\0")
+    head = address, _MAGIC, _BIT_85, rank, item_bytes, swizzle_bytes
+    return _LAYOUT.pack(*head, *dims, *unused, *byte_strides, *unused, *box, *unused).ljust(SIZE, b"\0")
 
 
 @functools.lru_cache(maxsize=256)
 def decode(encoded):
-    address, magic, rank, item_bytes, swizzle_bytes, *rest = _LAYOUT.unpack_from(encoded)
+    address, magic, _, rank, item_bytes, swizzle_bytes, *rest = _LAYOUT.unpack_from(encoded)
     if magic != _MAGIC:
         raise Fault("the operand does not point at a tensor map")
     if address % 16:

@@ -12,6 +12,7 @@ import numpy as np
 from .decode import Wait
 from .errors import Fault
 from .registers import LANES
+from .tensor_memory import State
 
 WHOLE = int.from_bytes(bytes([1] * 32), "little")
 MOST_BRANCHES = 5_000_000
@@ -54,6 +55,8 @@ class Warp:
         self.tickets = {}  # the generation of each barrier at this warp's last arrival
         self.holds, self.wgmmas = [], []
         self.bulk_groups = collections.defaultdict(lambda: [[]])  # by lane; the last group is not yet committed
+        self.accesses, self.fenced_at = [], 0  # to tensor memory, until they are released
+        self.issuer, self.uncommitted, self.commits = None, [], collections.deque()  # of tcgen05 products
 
     def __str__(self):
         instruction = self.step.sites[0].instruction
@@ -64,6 +67,14 @@ class Warp:
         """Whether this poll repeats the last one, with no store or arrival between."""
         previous, self.last_poll = self.last_poll, (id(self.step), seen)
         return previous == self.last_poll
+
+    def publish(self):
+        """The warp arrives at a barrier, so others may come to rely on what it has done."""
+        self.block.shared.publish(self)
+        for access in self.accesses:
+            if access.state is State.FENCED:
+                access.release()
+        self.accesses = [access for access in self.accesses if access.state is not State.RELEASED]
 
     def exit(self, lanes):
         self.live &= ~sum(1 << 8 * lane for lane in lanes.tolist())
