@@ -18,6 +18,9 @@ from fmha_runtime.manifest import Kernel, Spec
 _ARCH = re.compile(r"sm_(\d+)(\d)([af]?)")
 _BUILDABLE = ("sm_90a", "sm_100f")
 
+CAVEATS = {"sm_100f": "The sm_100f (Blackwell) kernels have not run on hardware, only in an interpreter of their PTX."}
+"""What to tell those who list, check or load an architecture's kernels."""
+
 
 @dataclass(frozen=True)
 class Card:
@@ -93,6 +96,10 @@ class Catalog:
     def kernels(self) -> list[Kernel]:
         return [kernel for pack in self.packs for kernel in pack.kernels]
 
+    @property
+    def caveats(self) -> list[str]:
+        return [text for arch, text in CAVEATS.items() if any(kernel.spec.arch == arch for kernel in self.kernels)]
+
     def cubin(self, kernel: Kernel) -> bytes:
         return next(pack for pack in self.packs if kernel in pack.kernels).cubin(kernel)
 
@@ -107,10 +114,20 @@ class Catalog:
                     card.name, *card.capability
                 )
             )
+        if card.arch == "sm_100f" and (feature := _only_on_hopper(spec)):
+            raise MissingKernelError(f"{feature} needs a Hopper GPU; {card.name} is a Blackwell")
         complaint = f"no installed kernel serves this call on {card.name}; make one with\n    {build_line(spec)}"
         if self.faults:
             raise PackError("\n".join([*self.faults, complaint]))
         raise MissingKernelError(complaint)
+
+
+def _only_on_hopper(spec: Spec) -> str | None:
+    if spec.kind.startswith("backward"):
+        return "the backward pass"
+    if spec.head_dim > 256:
+        return "MLA (head dims 576/512)"
+    return "an fp8 cache under 16-bit queries" if spec.kv_dtype != spec.dtype else None
 
 
 def _serves(built: Spec, wanted: Spec) -> bool:

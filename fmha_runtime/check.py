@@ -15,9 +15,9 @@ from fmha_runtime.errors import DriverError, FmhaError, PackError
 from fmha_runtime.manifest import Spec
 from fmha_runtime.reference import Floats, Precision, Reference, allowed_error, round_to
 
-_QUERIES = {"forward": 203, "decode": 1}
+_QUERIES = {"forward": 203, "decode": 1, "combine": 1}
 """For each kind that `attention` runs, a length that makes the planner choose it. None fills a whole tile."""
-_KEYS, _HEADS, _KV_HEADS = 331, 2, 1
+_KEYS, _HEADS, _KV_HEADS, _PAGE = 331, 2, 1, 16
 
 Say = Callable[[str], None]
 
@@ -50,6 +50,8 @@ def _check_packs(installed: catalog.Catalog, say: Say) -> int:
                 faults.append(str(error))
         whole = len(pack.kernels) - (len(faults) - before)
         say(f"{pack.folder}: {whole} of {len(pack.kernels)} cubins match the manifest")
+    for caveat in installed.caveats:
+        say(caveat)
     for fault in faults:
         say(f"FAILED: {fault}")
     return len(faults)
@@ -68,25 +70,39 @@ def _check_attention(spec: Spec, say: Say) -> bool:
 
 
 def _measure_error(spec: Spec) -> tuple[float, float]:
-    """The largest error of one causal, grouped-query call, and what the accuracy rule allows."""
+    """The largest error of a causal, grouped-query call, contiguous and paged, and what the accuracy rule allows."""
     random = np.random.default_rng(0).standard_normal
     q = round_to(random((_QUERIES[spec.kind], _HEADS, spec.head_dim)), spec.dtype)
     k = round_to(random((_KEYS, _KV_HEADS, spec.head_dim)), spec.kv_dtype)
     v = round_to(random((_KEYS, _KV_HEADS, spec.value_dim)), spec.kv_dtype)
-    queries, keys, values = _upload(q, spec.dtype), _upload(k, spec.kv_dtype), _upload(v, spec.kv_dtype)
     if spec.head_dim > 256:  # MLA's values are the start of its keys
         v = k[..., : spec.value_dim]
-        values = DeviceArray.from_pointer(keys.address, values.shape, keys.dtype, keys.strides)
     softcap = 2.0 if spec.biased else None
-    out = attention(queries, keys, values, causal=True, softcap=softcap)
+    options = {"causal": True, "softcap": softcap, "num_splits": 3 if spec.kind == "combine" else None}
+    table = np.arange(-(-_KEYS // _PAGE), dtype=np.int32)[None, ::-1].copy()
+    paging = {"page_table": DeviceArray.from_numpy(table), "seqlens_k": DeviceArray.from_numpy(np.array([_KEYS], "i4"))}
+    outs = [_attend(spec, q, k[None], v[None], options), _attend(spec, q, _paged(k), _paged(v), options | paging)]
     reference = Reference(causal=True, softcap=softcap)
     exact, _ = reference.attend(q, k, v)
     plain, _ = reference.attend(q, k, v, precision=Precision.plain(spec.dtype))
-    return float(np.abs(_download(out)[0] - exact).max()), allowed_error(exact, plain, out.dtype)
+    return float(np.abs([_download(out)[0] - exact for out in outs]).max()), allowed_error(exact, plain, outs[0].dtype)
+
+
+def _paged(rows: Floats) -> Floats:
+    """A pool with the pages in reverse order."""
+    return np.pad(rows, ((0, -len(rows) % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *rows.shape[1:])[::-1]
+
+
+def _attend(spec: Spec, q: Floats, k: Floats, v: Floats, options: dict[str, Any]) -> DeviceArray:
+    queries, keys, values = _upload(q[None], spec.dtype), _upload(k, spec.kv_dtype), _upload(v, spec.kv_dtype)
+    if spec.head_dim > 256:
+        values = DeviceArray.from_pointer(keys.address, values.shape, keys.dtype, keys.strides)
+    out: DeviceArray = attention(queries, keys, values, **options)
+    return out
 
 
 def _upload(values: Floats, dtype: str) -> DeviceArray:
-    """A batch of one. NumPy has no bfloat16 or fp8, so these go as the leading bits of a wider type."""
+    """NumPy has no bfloat16 or fp8, so these go as the leading bits of a wider type."""
     bits: NDArray[Any]
     if dtype == "bfloat16":
         bits = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
@@ -95,7 +111,7 @@ def _upload(values: Floats, dtype: str) -> DeviceArray:
     else:
         half = (values / 256).astype(np.float16).view(np.uint16)  # the exponents' biases differ by 8
         bits = (half >> 8 & 0x80 | half >> 7 & 0x7F).astype(np.uint8)
-    return DeviceArray.from_numpy(bits[None], dtype)
+    return DeviceArray.from_numpy(np.ascontiguousarray(bits), dtype)
 
 
 def _download(array: DeviceArray) -> Floats:

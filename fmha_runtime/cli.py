@@ -83,11 +83,13 @@ def list_kernels(as_json: bool) -> None:
             {"folder": str(pack.folder), "origin": origins[pack.folder], "kernels": list(map(_record, pack.kernels))}
             for pack in found.packs
         ]
-        click.echo(json.dumps({"packs": packs, "faults": found.faults}, indent=2))
+        click.echo(json.dumps({"packs": packs, "faults": found.faults, "caveats": found.caveats}, indent=2))
         return
     for pack in found.packs:
         click.echo(f"{click.format_filename(pack.folder)} ({origins[pack.folder]})")
         _print_table([_row(kernel) for kernel in sorted(pack.kernels, key=_order)])
+    for caveat in found.caveats:
+        click.echo(caveat)
     for fault in found.faults:
         click.echo(f"Broken: {fault}", err=True)
 

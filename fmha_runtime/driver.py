@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -102,6 +103,11 @@ def order(earlier: int, later: int) -> None:
         call("cuEventDestroy", event)
 
 
+@cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def _event() -> Any:
     return call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
@@ -158,6 +164,8 @@ class Device:
         return self._functions[key]
 
     def _load(self, kernel: Kernel) -> Any:
+        if kernel.spec.arch in catalog.CAVEATS:
+            warn_once(f"{catalog.CAVEATS[kernel.spec.arch]} Run `fmha-aot check` to test them on this GPU.")
         if kernel.sha256 not in _libraries:
             image = catalog.installed().cubin(kernel)
             _libraries[kernel.sha256] = call("cuLibraryLoadData", image, [], [], 0, [], [], 0)

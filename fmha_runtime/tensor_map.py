@@ -11,6 +11,7 @@ from fmha_runtime.recipes.steps import Tiles
 
 _POSITIONS = {"batch": 0, "row": 1, "head": 2, "dim": 3}
 _ELEMENTS = {"float8_e4m3fn": "UINT8", "float8_e5m2": "UINT8"}
+_SMALL_BYTES = 128 << 10
 
 
 def encode(parameter: Parameter, tiles: Tiles, address: int, destination: int) -> None:
@@ -39,3 +40,13 @@ def encode(parameter: Parameter, tiles: Tiles, address: int, destination: int) -
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     ctypes.memmove(destination, encoded.getPtr(), parameter.size)
+    if layout.span[1] <= _SMALL_BYTES and driver.device().card.capability[0] == 10:
+        _clear_bit_85(destination)
+
+
+def _clear_bit_85(address: int) -> None:
+    """On Blackwell, the driver sets a bit that can make TMA fault on a strided view of an allocation under 128 KiB.
+
+    This is the remedy in NVIDIA's release notes for driver 595.71.05. No driver is known to be free of the defect.
+    """
+    ctypes.c_uint64.from_address(address + 8).value &= ~(1 << 21)
