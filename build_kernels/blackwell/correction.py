@@ -12,7 +12,7 @@ from build_kernels.blackwell.buffers import Arguments, Buffers, thread_row
 from build_kernels.blackwell.pipelines import End
 from build_kernels.blackwell.tensor_memory import BURST, Region, await_stores
 from build_kernels.blackwell.tuning import NOTE_BYTES
-from build_kernels.blackwell.weights import FP8_GAIN, store_row
+from build_kernels.blackwell.weights import store_row
 from build_kernels.device.arithmetic import pack, product
 from build_kernels.device.masks import Columns
 from build_kernels.device.memory import load_words
@@ -21,7 +21,6 @@ from build_kernels.device.softmax import Total
 from build_kernels.device.threads import any_lane, elected
 from build_kernels.device.tracing import Value, either, loop, operands, ptx, when
 from build_kernels.device.work import Queue, Work
-from build_kernels.tuning import FP8
 
 WHOLE_ROW = Columns(0, 2)
 
@@ -66,8 +65,7 @@ class Correction:
         """The sink joins the row's maximum here; one factor then normalises, makes room for it, and descales V."""
         with self._note(2) as total:
             (factor,) = self._writer.prepare(work, [Total(*total)])
-        if self._buffers.weights.tile.dtype == FP8:
-            factor *= 1 / FP8_GAIN
+        factor *= 1 / self._buffers.weights.gain
         by_tma = _goes_by_tma(work, self._arguments, self._row_group)
         with self._products.stage():
             either(by_tma, lambda: self._stage(factor), lambda: self._write(work, factor))

@@ -14,7 +14,7 @@ In a pair, both blocks work out the same schedule and take different rows, and o
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -38,7 +38,6 @@ from build_kernels.device.threads import WARP, WARPGROUP, Role, run_roles
 from build_kernels.device.tracing import Registers, Variable, either, loop, when
 from build_kernels.device.variants import Custom
 from build_kernels.device.work import Queue, Work
-from build_kernels.tuning import FP8
 from fmha_runtime.manifest import Spec
 
 MMA_WARP = 2
@@ -146,23 +145,22 @@ class Group:
         self._buffers = buffers = kernel.buffers
         self._queue, self._region = kernel.queue, buffers.scores_in(allocation, group)
         self._scores, self._notes = buffers.scores.reader(group), buffers.notes.writer(group)
-        self._weights = buffers.weights.writer(group, self._region, thread_row())
+        self._weights = buffers.weights.pipeline.writer(group)
         self._row, row_group = Row(kernel.tile_k), buffers.row_group(group)
         held = Held(self._row, [arguments.packing.place(row_group, thread_row())], WHOLE_ROW)
         self._scorer = Scorer(held, kernel.spec, arguments, custom, row_group, kernel.tile_k)
-        self._softmax = Softmax(self._row, 1, 1, lambda rows: self._weights.put(rows[0]))
-        self._update = self._softmax.follow if kernel.spec.dtype == FP8 else self._softmax.update
+        self._softmax = _Softmax(self._row, 1, 1, self._put)
 
     def run(self) -> None:
+        softmax, slack = self._softmax, self._buffers.weights.slack
         for work, tiles in self._queue:
             scale = self._scorer.begin(work)
             for tile in loop(0, tiles):
                 self._take_scores(work, tile)
-                with self._weights.tile():
-                    either(tile == 0, partial(self._softmax.begin, scale), self._later_tile)
-            (total,) = self._softmax.totals()
-            self._note(total.value, total.exponent)
-        self._weights.end.drain()
+                either(tile == 0, partial(softmax.begin, scale), partial(softmax.follow, self._note, slack))
+            (total,) = softmax.totals()
+            self._note([total.value, total.exponent])
+        self._weights.drain()
 
     def _take_scores(self, work: Work, tile: Int32) -> None:
         self._scorer.fetch(lambda: work, tile)
@@ -170,12 +168,17 @@ class Group:
             self._row.assign(self._region.load())
         self._scorer.apply(lambda: work, tile)
 
-    def _later_tile(self) -> None:
-        factor = Registers(1)
-        factor.assign([1.0])
-        self._update(factor.assign)
-        self._note(*factor)
+    def _put(self, weights: Rows) -> None:
+        self._buffers.weights.put(self._weights, weights[0], self._region, thread_row())
 
-    def _note(self, *numbers: Float32) -> None:
+    def _note(self, numbers: Sequence[Float32]) -> None:
         with self._notes.stage() as stage:
             store(stage.address + thread_row() * NOTE_BYTES, numbers)
+
+
+class _Softmax(Softmax):
+    def follow(self, rescale, slack):
+        gaps = [(peak - self._reference[r]) * self._scale.value for r, peak in enumerate(self._peaks())]
+        rescale(self._move([gap > slack for gap in gaps]))
+        self._weigh_exactly()
+        self._total.assign(a + b for a, b in zip(self._total, self._sum))

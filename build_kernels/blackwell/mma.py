@@ -47,7 +47,8 @@ def commit(cluster: Cluster, barrier: Barrier) -> None:
     text = f"tcgen05.commit.{cluster.qualifier}.mbarrier::arrive::one.shared::cluster"
     with when(elected()):
         if cluster.paired:
-            ptx(f"{text}.multicast::cluster.b64 [$0], {cluster.multicast_mask};", barrier.address)
+            mask = f".reg .b16 blocks; mov.b16 blocks, {cluster.multicast_mask};"
+            ptx(f"{{ {mask} {text}.multicast::cluster.b64 [$0], blocks; }}", barrier.address)
         else:
             ptx(f"{text}.b64 [$0];", barrier.address)
 

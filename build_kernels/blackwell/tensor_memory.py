@@ -50,8 +50,9 @@ class Region:
         ptx("tcgen05.wait::ld.sync.aligned;")
         return [value for burst in bursts for value in burst]
 
-    def store(self, words: Sequence[Value], burst: int = BURST) -> None:
+    def store(self, words: Sequence[Value]) -> None:
         """Starts to write this thread's row, or the beginning of it."""
+        burst = min(len(words), BURST)
         text = f"tcgen05.st.sync.aligned.32x32b.x{burst}.b32 [$0], {operands(1, burst)};"
         for first in range(0, len(words), burst):
             ptx(text, self._own(first), *words[first : first + burst])

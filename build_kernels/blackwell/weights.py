@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Float32, Int32
@@ -14,15 +13,17 @@ from build_kernels.device.arithmetic import pack, product
 from build_kernels.device.memory import store
 from build_kernels.device.pipeline import Stage
 from build_kernels.device.shared import Tile
-from build_kernels.device.tracing import Registers, Value, ptx
+from build_kernels.device.tracing import Value, ptx
 from build_kernels.tuning import FP8
-from fmha_runtime.problem import ITEM_BYTES
 
 FP8_GAIN = 256.0
 """fp8 weights are at most one before this, and e4m3 reaches 448, so small ones keep their precision."""
 
+SLACK = 8.0
+"""16-bit weights may reach two to this power before a row is rescaled."""
 
-def rounded(row: Sequence[Float32], dtype: str) -> list[Int32]:
+
+def _rounded(row: Sequence[Float32], dtype: str) -> list[Int32]:
     if dtype != FP8:
         return pack(row, dtype)
     convert, row = "cvt.rn.satfinite.e4m3x2.f32", [product(weight, FP8_GAIN) for weight in row]
@@ -54,40 +55,23 @@ class Route:
             return cls(pipeline(Threads(), Mma(), tile.bytes), tile, in_shared_memory=True)
         return cls(pipeline(Threads(in_tensor_memory=True), Mma(), copies=groups), tile, in_shared_memory=False)
 
+    @property
+    def slack(self) -> float:
+        return 0.0 if self.tile.dtype == FP8 else SLACK
+
+    @property
+    def gain(self) -> float:
+        return FP8_GAIN if self.tile.dtype == FP8 else 1.0
+
     def operand(self, stage: Stage, scores: Region) -> Tile | Region:
         return self.tile.at(stage.address) if self.in_shared_memory else scores
 
-    def writer(self, group: Int32, scores: Region, row: Int32) -> ToSharedMemory | ToTensorMemory:
-        end = self.pipeline.writer(group)
-        return ToSharedMemory(end, self.tile, row) if self.in_shared_memory else ToTensorMemory(end, self.tile, scores)
-
-
-class ToTensorMemory:
-    """Within `tile()`, `put` takes a thread's row of weights. A second call replaces what the first gave."""
-
-    def __init__(self, end: End, tile: Tile, scores: Region) -> None:
-        self.end, self._dtype, self._scores = end, tile.dtype, scores
-
-    def put(self, weights: Sequence[Float32]) -> None:
-        self._scores.store(rounded(weights, self._dtype), burst=16)
-        await_stores()
-
-    def tile(self) -> AbstractContextManager[object]:
-        return self.end.stage()
-
-
-class ToSharedMemory:
-    """Likewise, but the weights wait in registers until the product that reads the last ones is complete."""
-
-    def __init__(self, end: End, tile: Tile, row: Int32) -> None:
-        self.end, self._tile, self._row = end, tile, row
-        self._words = Registers(tile.columns * ITEM_BYTES[tile.dtype] // 4, Int32)
-
-    def put(self, weights: Sequence[Float32]) -> None:
-        self._words.assign(rounded(weights, self._tile.dtype))
-
-    @contextmanager
-    def tile(self) -> Iterator[None]:
-        yield
-        with self.end.stage() as stage:
-            store_row(self._tile.at(stage.address), self._row, list(self._words))
+    def put(self, end: End, weights: Sequence[Float32], scores: Region, row: Int32) -> None:
+        """Hands over one thread's row."""
+        words = _rounded(weights, self.tile.dtype)
+        with end.stage() as stage:
+            if self.in_shared_memory:
+                store_row(self.tile.at(stage.address), row, words)
+            else:
+                scores.store(words)
+                await_stores()

@@ -142,7 +142,7 @@ class Driver:
         require(self.owners.pop(int(address), None) is not None)
         self.memory.free(int(address))
 
-    def _launch(self, function, grid, block, shared_bytes, stream, table, overlaps):
+    def _launch(self, function, grid, block, shared_bytes, stream, table, overlaps, cluster):
         function = self._object(function)
         kernel = function.kernel
         require(function.device == self._device(), "INVALID_HANDLE")
@@ -155,7 +155,7 @@ class Driver:
             self.launches.append(launch)
             if self.executes:
                 program = ptx.parse(function.ptx.read_text())
-                shape = {"grid": grid, "block": block, "shared_bytes": shared_bytes}
+                shape = {"grid": grid, "block": block, "shared_bytes": shared_bytes, "cluster": cluster}
                 machine.launch(program, self.memory, **shape, parameters=list(values.values()), seed=self.seed)
 
         self._queue(stream, run)
@@ -447,5 +447,11 @@ def TensorMapReplaceAddress(self, encoded, address):
 def LaunchKernelEx(self, config, function, table, extra):
     grid = config.gridDimX, config.gridDimY, config.gridDimZ
     block = config.blockDimX, config.blockDimY, config.blockDimZ
-    overlaps = bool(config.numAttrs and config.attrs[0].value.programmaticStreamSerializationAllowed)
-    self._launch(function, grid, block, config.sharedMemBytes, config.hStream, table, overlaps)
+    overlaps, cluster = False, 1
+    for attribute in config.attrs[: config.numAttrs]:
+        if attribute.id == real.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
+            cluster = attribute.value.clusterDim.x
+            require((attribute.value.clusterDim.y, attribute.value.clusterDim.z) == (1, 1))
+        else:
+            overlaps = bool(attribute.value.programmaticStreamSerializationAllowed)
+    self._launch(function, grid, block, config.sharedMemBytes, config.hStream, table, overlaps, cluster)

@@ -33,13 +33,13 @@ def _shape(program, directive, default):
 class Launch:
     parameters_start = 0x7D00_0000_0000
 
-    def __init__(self, program, memory, grid, block, shared_bytes, parameters):
+    def __init__(self, program, memory, grid, block, shared_bytes, parameters, cluster):
         self.memory, self.grid, self.block = memory, tuple(grid), tuple(block)
         self.steps, self.layout = decode(program)
         self.parameter_addresses, end = _place(program.parameters, self.parameters_start)
         self.shared_offsets, dynamic = _place(sorted(program.shared, key=lambda variable: not variable.size), START)
         self.shared_size = dynamic + shared_bytes
-        self.cluster_size = _shape(program, "reqnctapercluster", (1,))[0]
+        self.cluster_size = _shape(program, "reqnctapercluster", (cluster,))[0]
         self._check(program, parameters)
         self.parameters = np.zeros(end - self.parameters_start, np.uint8)
         for address, value in zip(self.parameter_addresses.values(), parameters, strict=True):
@@ -55,7 +55,7 @@ class Launch:
             raise Fault(f"the kernel takes parameters of sizes {program.parameter_sizes}, not {sizes}")
         if _shape(program, "reqntid", self.block) != self.block or not 0 < math.prod(self.block) <= 1024:
             raise Fault(f"the kernel cannot run in blocks of {self.block}")
-        if math.prod(_shape(program, "reqnctapercluster", (1,))) != self.cluster_size:
+        if _shape(program, "reqnctapercluster", (1,))[1:] != (1, 1):
             raise Unsupported("a cluster must lie along x")
         if min(self.grid) < 1 or max(self.grid[1:]) > 65535 or self.grid[0] % self.cluster_size:
             raise Fault(f"the kernel cannot run in a grid of {self.grid}")
@@ -127,7 +127,7 @@ class Scheduler:
             raise Deadlock("\n".join(["deadlock:", *(f"{warp} waits for {warp.wait.describe()}" for warp in waiting)]))
 
 
-def launch(program, memory, *, grid, block, shared_bytes, parameters, seed):
+def launch(program, memory, *, grid, block, shared_bytes, parameters, seed, cluster=1):
     """Runs the kernel to its end, or raises a Fault. `seed` chooses how warps and asynchronous work interleave."""
     with np.errstate(all="ignore"):
-        Scheduler(Launch(program, memory, grid, block, shared_bytes, parameters), seed).run()
+        Scheduler(Launch(program, memory, grid, block, shared_bytes, parameters, cluster), seed).run()
