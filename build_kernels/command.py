@@ -39,7 +39,7 @@ class _Order:
 @_field("--arch", metavar="ARCH", help="GPU architecture.  [default: sm_90a]")
 @_field("--dtype", metavar="DTYPE", help="Of Q.  [default: bf16]")
 @_field("--kv-dtype", metavar="DTYPE", help="Of K and V.  [default: that of Q]")
-@_field("--variant", hidden=True)
+@_field("--variant", metavar="FILE", help="A Python file that defines a score or a mask. It is run.")
 @click.option("--biased", is_flag=True, help="Support softcap, ALiBi and a scale that is not positive.")
 @_field("--tuning", metavar="KEY=VALUE", help="Override a tile size or a stage count; --dry-run shows the keys.")
 @_field("--only", metavar="FILTER", help="Build a part of the list: 'kind=forward,head_dim=128', or a glob on names.")

@@ -11,7 +11,7 @@ import importlib
 import inspect
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -22,7 +22,9 @@ from cutlass.experimental.cuda import tensor_map as dsl_maps
 from build_kernels.device.shared import LINE
 from build_kernels.device.tma import AXES, TensorMap
 from build_kernels.device.tracing import Pointer, ptx
+from build_kernels.device.variants import Custom, aux_tree
 from build_kernels.tuning import KINDS, tuning_for
+from build_kernels.variant import Variant
 from fmha_runtime.manifest import Kernel, Parameter, Spec
 
 _LEAVES: dict[Any, tuple[Any, int]] = {
@@ -48,14 +50,21 @@ class Compiled:
     ptx: str
 
 
-def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None) -> Compiled:
+def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, variant: Variant | None = None) -> Compiled:
     tuning = tuning_for(spec, overrides or {})
     source = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).Kernel(spec, tuning)
-    parameters = tuple(_parameters(source, source.Arguments, ""))
+    trees = [source.Arguments, aux_tree(variant)] if variant else [source.Arguments]
+    parameters = tuple(parameter for tree in trees for parameter in _parameters(source, tree, ""))
+
+    def body(*leaves: Any) -> None:
+        remaining = iter(leaves)
+        arguments, *aux = (_grow(tree, remaining) for tree in trees)
+        source.run(arguments, *([Custom.of(variant, *aux)] if variant else []))
+
     name = re.sub(r"[^0-9A-Za-z]+", "_", "_".join(["fmha", *(str(part) for part in astuple(spec) if part)]))
     with tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch {spec.arch} --divmod-semantics=legacy --keep-cubin --keep-ptx --dump-dir '{folder}'"
-        built = cute.compile(_launcher(source, parameters, name), Int64(0), options=options)
+        built = cute.compile(_launcher(source, body, parameters, name), Int64(0), options=options)
         cubin = next(Path(folder).glob("*.cubin")).read_bytes()
         text = next(Path(folder).glob("*.ptx")).read_text().rstrip("\0")
     kernel = Kernel(
@@ -71,6 +80,8 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None) -> Co
         tile_k=source.tile_k,
         parameters=parameters,
         waits_for_predecessor="griddepcontrol.wait" in text,
+        aux_dtypes=variant.aux_dtypes if variant else (),
+        aux_ranks=variant.aux_ranks if variant else (),
     )
     return Compiled(kernel, cubin, text)
 
@@ -101,12 +112,8 @@ def _used(value: Any) -> Any:
     return value
 
 
-def _launcher(source: Any, parameters: tuple[Parameter, ...], name: str) -> Any:
+def _launcher(source: Any, body: Callable[..., None], parameters: tuple[Parameter, ...], name: str) -> Any:
     """Host code that is traced and never run."""
-
-    def body(*leaves: Any) -> None:
-        source.run(_grow(source.Arguments, iter(leaves)))
-
     positional = inspect.Parameter.POSITIONAL_OR_KEYWORD
     declared = [inspect.Parameter(f"p{i}", positional, annotation=_DSL_TYPES[p.kind]) for i, p in enumerate(parameters)]
     vars(body)["__signature__"] = inspect.Signature(declared)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from build_kernels import audit, spelling, tuning
+from build_kernels import audit, spelling, tuning, variant
 from build_kernels.request import Request, padded
 from build_kernels.spelling import RequestError, name_of
 from fmha_runtime.manifest import Spec
@@ -64,15 +64,15 @@ def read(path: Path) -> Listing:
         if len(data) > MAX_FILE_BYTES:
             raise RequestError(f"a list has at most {MAX_FILE_BYTES} bytes")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return from_document(tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig")))
+        return from_document(tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig")), path.parent)
     except OSError as error:
         raise RequestError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{path}: {error}") from None
 
 
-def from_document(document: Table) -> Listing:
-    """The product of each `kernels` table's lists, and the companions of those kernels."""
+def from_document(document: Table, folder: Path = Path()) -> Listing:
+    """The product of each `kernels` table's lists, and the companions of those kernels. Paths start at `folder`."""
     document = _keyed(document, ["kernels", "exceptions"])
     tables = [_keyed(table, [*spelling.FIELDS, "tuning"]) for table in _tables(document, "kernels")]
     if not tables:
@@ -95,7 +95,9 @@ def from_document(document: Table) -> Listing:
                 raise RequestError(f"{name_of(spec)} is listed twice with different tunings; a pack holds one of each")
     for companion in [companion for spec in requests for companion in _companions(spec)]:
         requests.setdefault(companion, Request.checked(companion, {}))
-    return Listing(tuple(requests.values()), tuple(map(_waiver, _tables(document, "exceptions"))), tuple(notes))
+    variants = _variants(tables, folder)
+    chosen = tuple(replace(request, variant=variants.get(spec.variant or "")) for spec, request in requests.items())
+    return Listing(chosen, tuple(map(_waiver, _tables(document, "exceptions"))), tuple(notes))
 
 
 def parse_filter(pattern: str) -> Filter:
@@ -166,6 +168,15 @@ def _specs(table: Table) -> Iterator[Spec]:
         given = _fields(dict(zip(axes, values, strict=True)))
         fields: dict[str, Any] = {"kind": "forward", "arch": "sm_90a", "dtype": "bfloat16"} | given
         yield Spec(**{"kv_dtype": fields["dtype"], "value_dim": fields["head_dim"]} | fields)
+
+
+def _variants(tables: Sequence[Table], folder: Path) -> dict[str, variant.Variant]:
+    found: dict[str, variant.Variant] = {}
+    for file in dict.fromkeys(str(file) for table in tables for file in _axes(table).get("variant", ())):
+        new = variant.read(file, folder)
+        if found.setdefault(new.name, new) != new:
+            raise RequestError(f"two different variants are called {new.name}; rename the file of one")
+    return found
 
 
 def _companions(spec: Spec) -> list[Spec]:

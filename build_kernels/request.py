@@ -9,6 +9,7 @@ from typing import Any
 
 from build_kernels import spelling, tuning
 from build_kernels.spelling import RequestError, name_of
+from build_kernels.variant import Variant
 from fmha_runtime.catalog import build_line
 from fmha_runtime.manifest import Spec
 
@@ -22,6 +23,7 @@ class Request:
     overrides: Mapping[str, Any]
     tuning: Any
     """What `tuning_for` makes of the two."""
+    variant: Variant | None = None
 
     @classmethod
     def checked(cls, spec: Spec, overrides: Mapping[str, Any]) -> Request:
@@ -80,7 +82,7 @@ def _neighbours(spec: Spec) -> Iterator[Spec]:
     yield from (replace(spec, head_dim=dim, value_dim=dim) for dim in around(spec.head_dim))
     yield from (replace(spec, dtype=dtype, kv_dtype=dtype) for dtype in (spec.dtype, "bfloat16"))
     yield from (replace(spec, arch=arch) for arch in tuning.KINDS[spec.kind].modules)
-    yield replace(spec, biased=False)
+    yield from (replace(spec, biased=False), replace(spec, kind="forward"))
     yield Spec(spec.kind, next(iter(tuning.KINDS[spec.kind].modules)), "bfloat16", "bfloat16", 128, 128)
 
 

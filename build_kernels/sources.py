@@ -22,7 +22,7 @@ _MANIFEST = "fmha_runtime.manifest"  # reaches the key through its two versions
 
 def key(request: Request, dsl_version: str) -> str:
     module = tuning.KINDS[request.spec.kind].modules[request.spec.arch]
-    settings = (request.spec, request.tuning, dsl_version, manifest.FORMAT, manifest.CONVENTION)
+    settings = (request.spec, request.tuning, request.variant, dsl_version, manifest.FORMAT, manifest.CONVENTION)
     return hashlib.sha256(repr((settings, sorted(texts(module).items()))).encode()).hexdigest()[:12]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from typing import Any
 
 from build_kernels import tuning
@@ -91,7 +92,8 @@ def truth(value: object) -> bool:
 
 
 def variant(value: object) -> str:
-    raise RequestError(f"cannot build the variant {value!r:.80}: this release has no custom variants")
+    """The name that a variant's file gives it."""
+    return PurePath(str(value)).name.removesuffix(".py")
 
 
 FIELDS: dict[str, Callable[[object], Any]] = {

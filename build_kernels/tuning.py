@@ -54,11 +54,7 @@ class ForwardTuning:
     wide_stages: int = 2
     """Of each widened copy of an fp8 cache."""
     q_in_registers: bool = False
-    turns: int = 1
-    soft: int = 0
-    fixed_base: bool = False
     helper_registers: int = 40
-    store_words: int = 4
 
     def slices(self, spec: Spec) -> int:
         """Warpgroups that share a row's output, since one holds at most 256 columns."""
@@ -87,7 +83,6 @@ class ForwardTuning:
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
-        require(self.store_words in (1, 2, 4), "store_words is 1, 2 or 4")
         needed = self.shared_bytes(spec)
         require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
         held = self.tile_k * 3 // 4 + spec.value_dim // self.slices(spec) // 2
@@ -102,6 +97,8 @@ def _hopper_forward(spec: Spec) -> ForwardTuning:
     if spec.kv_dtype == FP8:
         tile_k = 128 if dim <= 128 else 64
         return ForwardTuning(128, tile_k // (1 + (spec.dtype != FP8 and dim > 64)))
+    if spec.variant:  # leaves registers for the variant's own work
+        return ForwardTuning(128, 128 if dim <= 128 else 64, q_stages=1 + (dim <= 128), helper_registers=56)
     if dim <= 64:
         return ForwardTuning(192, 128, stages=3, q_stages=2, helper_registers=32)
     if dim <= 128:
@@ -123,6 +120,12 @@ def _blackwell_forward(spec: Spec) -> Any:
     return default(spec)
 
 
+def _hopper_backward(spec: Spec) -> Any:
+    from build_kernels.hopper.backward_tuning import default  # which builds on this module
+
+    return default(spec)
+
+
 @dataclass(frozen=True)
 class Source:
     module: str
@@ -136,6 +139,8 @@ class Kind:
     """By architecture."""
     companions: tuple[str, ...] = ()
     """Kinds that are built along with this one."""
+    takes_variants: bool = False
+    """Its kernel's `run` has a second parameter, a `Custom`."""
 
     @property
     def modules(self) -> dict[str, str]:
@@ -151,9 +156,15 @@ KINDS = {
         {
             "sm_90a": Source("build_kernels.hopper.forward", _hopper_forward),
             "sm_100f": Source("build_kernels.blackwell.forward", _blackwell_forward),
-        }
+        },
+        takes_variants=True,
     ),
-    "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", _hopper_decode)}),
+    "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", _hopper_decode)}, takes_variants=True),
+    **dict.fromkeys(
+        ("backward", "backward_dq", "backward_dv"),
+        Kind({"sm_90a": Source("build_kernels.hopper.backward", _hopper_backward)}),
+    ),
+    "backward_prepare": Kind({"sm_90a": Source("build_kernels.device.backward.prepare", lambda _: NoTuning())}),
     "combine": _everywhere("build_kernels.device.combine"),
     "merge": _everywhere("build_kernels.device.merge"),
 }
@@ -163,6 +174,7 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     """The tuning of a kernel, a frozen dataclass. Raises ValueError if the kernel cannot be built."""
     require(spec.kind in KINDS, f"there is no kind {spec.kind!r}")
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
+    require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
     tuning = replace(KINDS[spec.kind].sources[spec.arch].default(spec), **overrides)
     tuning.check(spec)

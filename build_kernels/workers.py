@@ -96,7 +96,8 @@ def _work(request: Request, writer: Connection, scratch: str) -> None:
         if major != _CUDA_MAJOR:
             writer.send(f"the DSL chose its cu{major} back end; uninstall nvidia-cutlass-dsl-libs-cu{major}")
             return
-        compiled = importlib.import_module("build_kernels.compile").compile_kernel(request.spec, request.overrides)
+        compiler = importlib.import_module("build_kernels.compile")
+        compiled = compiler.compile_kernel(request.spec, request.overrides, request.variant)
         writer.send(Built(compiled.kernel, compiled.cubin, compiled.ptx))
     except Exception:
         writer.send(traceback.format_exc().rstrip())

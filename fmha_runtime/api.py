@@ -17,7 +17,7 @@ from fmha_runtime.launch import Job
 from fmha_runtime.plans import Plan
 from fmha_runtime.problem import Layout, Problem
 from fmha_runtime.recipes.forward import forward_recipe
-from fmha_runtime.validate import MLA_DIMS, Options, attention_problem, integer
+from fmha_runtime.validate import AUX, MLA_DIMS, Options, attention_problem, integer, spread
 
 Array = Any
 """A DeviceArray, a torch, CuPy or JAX array, or anything else on a GPU that has `__dlpack__`."""
@@ -45,6 +45,8 @@ def attention(
     v_descale: Array | float | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    variant: str | None = None,
+    aux: Sequence[Array] = (),
     return_lse: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
@@ -61,16 +63,18 @@ def attention(
     A bad argument raises an FmhaError before anything is launched.
     """
     arrays = (q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table,
-              q_descale, k_descale, v_descale, out, lse, workspace)  # fmt: skip
+              q_descale, k_descale, v_descale, out, lse, *spread(aux), workspace)  # fmt: skip
     if type(window) is list:
         window = tuple(window)
-    options = (causal, window, scale, softcap, max_seqlen_q, max_seqlen_k, num_splits, batch_invariant, return_lse)
+    options = (causal, window, scale, softcap, max_seqlen_q, max_seqlen_k,
+               num_splits, batch_invariant, return_lse, variant)  # fmt: skip
     results = execute(FORWARD, arrays, options, stream)
     return tuple(results) if return_lse else results[0]
 
 
 def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
     """Validates a call with `attention`'s arguments and loads its kernels, but launches nothing."""
+    options |= zip(AUX, spread(options.pop("aux", ())), strict=True)
     arrays = (q, k, v, *(options.pop(name, None) for name in FORWARD.names[3:]))
     stream = options.pop("stream", None)
     if unknown := sorted(options.keys() - Options._fields):
@@ -129,6 +133,6 @@ def _check_sequences(problem: Problem, fetch: Callable[[str], Any]) -> None:
 
 FORWARD = Operation(
     ("q", "k", "v", "sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table",
-     "q_descale", "k_descale", "v_descale", "out", "lse", "workspace"),
+     "q_descale", "k_descale", "v_descale", "out", "lse", *AUX, "workspace"),
     _forward_job,
 )  # fmt: skip

@@ -13,6 +13,7 @@ from fmha_runtime.errors import ArgumentError
 from fmha_runtime.manifest import Parameter
 from fmha_runtime.problem import ITEM_BYTES, Layout
 from fmha_runtime.recipes.steps import Address, Argument, Recipe, Step, Tiles
+from fmha_runtime.validate import AUX
 
 WORKSPACE = "workspace"
 _SCALARS = {"int32": "<i", "int64": "<q", "float32": "<f", "pointer": "<Q"}
@@ -64,7 +65,7 @@ class Launcher:
         layout = self.job.operands[name]
         if name in self.constants or not layout.size:
             return 0
-        return 16 if len(layout.shape) >= 4 else ITEM_BYTES[layout.dtype]
+        return 16 if len(layout.shape) >= 4 and name not in AUX else ITEM_BYTES[layout.dtype]
 
     def launch(self, addresses: list[int], stream: int, in_context: bool = False) -> None:
         """Keeps `addresses`, to tell next time which have changed."""

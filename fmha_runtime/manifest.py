@@ -21,6 +21,8 @@ CONVENTION = 1
 Kind = Literal["tensor_map", "pointer", "int32", "int64", "float32"]
 AXES = ("dim", "head", "row", "batch")
 PARAMETER_BYTES = {"tensor_map": 128, "pointer": 8, "int32": 4, "int64": 8, "float32": 4}
+MOST_AUX = 4
+MOST_AUX_AXES = 4
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     waits_for_predecessor: bool
     """The kernel touches global memory only after `griddepcontrol.wait`, so its launch may overlap the one before."""
+    aux_dtypes: tuple[str, ...] = ()
+    aux_ranks: tuple[int, ...] = ()
+    """Of the arrays that its variant reads."""
 
 
 def dumps(kernels: Iterable[Kernel]) -> str:
@@ -172,4 +177,5 @@ def _kernel(record: Any, table: list[Parameter]) -> Kernel:
     _require(_PLAIN_NAME.fullmatch(kernel.symbol), f"{kernel.symbol!r} is not a kernel's symbol")
     _require(_HASH.fullmatch(kernel.sha256), f"{kernel.symbol} has no SHA-256")
     _require(kernel.threads and kernel.cluster, f"{kernel.symbol} has no threads")
+    _require(len(kernel.aux_dtypes) == len(kernel.aux_ranks), f"{kernel.symbol} needs a dtype and a rank for each aux")
     return kernel

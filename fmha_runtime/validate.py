@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
+from fmha_runtime.manifest import MOST_AUX
 from fmha_runtime.problem import ITEM_BYTES, Layout, Problem
 
 LIMIT = 1 << 30
@@ -17,6 +18,9 @@ MOST_SPLITS = 256
 HALVES = ("bfloat16", "float16")
 FP8 = "float8_e4m3fn"
 MLA_DIMS = (576, 512)
+AUX = tuple(f"aux{i}" for i in range(MOST_AUX))
+"""The names of the operands that `aux` holds."""
+
 _SMALLEST_TILE = 64
 _DENSE, _PACKED = "(batch, seq, heads, dim)", "(tokens, heads, dim)"
 
@@ -33,6 +37,7 @@ class Options(NamedTuple):
     num_splits: Any = None
     batch_invariant: Any = False
     return_lse: Any = False
+    variant: Any = None
 
 
 def attention_problem(arrays: Mapping[str, Layout], options: Options) -> tuple[Problem, dict[str, Layout]]:
@@ -66,7 +71,7 @@ def attention_problem(arrays: Mapping[str, Layout], options: Options) -> tuple[P
         softcap=_softcap(options.softcap),
         num_splits=splits or None,
         batch_invariant=flag("batch_invariant", options.batch_invariant),
-        variant=None,
+        variant=_variant(options.variant, arrays, operands),
         fills_unowned_rows="out" not in arrays,
         values_in_keys=q.shape[3] == MLA_DIMS[0],
     )
@@ -147,6 +152,27 @@ def _biases(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: in
             if dtype != FP8:
                 raise ArgumentError(f"{name} was given, but {scaled} is {dtype}; descales apply to {FP8} alone")
             operands[name] = _broadcast(name, arrays[name], (batch, k.shape[2]))
+
+
+def spread(aux: Any) -> tuple[Any, ...]:
+    """An array or None for each of `AUX`."""
+    if not isinstance(aux, (tuple, list)) or len(aux) > MOST_AUX:
+        raise ArgumentTypeError(f"aux is a {type(aux).__name__}; need a tuple of up to {MOST_AUX} arrays")
+    return (*aux, *(None,) * (MOST_AUX - len(aux)))
+
+
+def _variant(name: Any, arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> str | None:
+    """Adds `aux`. Which arrays a variant needs is checked against its kernel."""
+    aux = {operand: arrays[operand] for operand in AUX if operand in arrays}
+    if name is None and aux:
+        raise ArgumentError("aux was given without variant")
+    if name is not None and not isinstance(name, str):
+        raise ArgumentTypeError(f"variant is a {type(name).__name__}; need the name of a variant that has been built")
+    for operand, layout in aux.items():
+        if not layout.size or max(layout.shape, default=1) >= LIMIT:
+            raise ArgumentError(f"{operand} has shape {layout.shape}; need every extent from 1 to below 2^30")
+    operands.update(aux)
+    return name
 
 
 def _results(arrays: Mapping[str, Layout], operands: dict[str, Layout], return_lse: bool) -> dict[str, Layout]:

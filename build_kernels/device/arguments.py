@@ -27,6 +27,8 @@ class Cache:
     """Rows in one copy from a page. It divides both the page and the tile, and is 1 if there are no pages."""
     has_junk: Int32
     """Whether there may be rows past a sequence's length, where TMA would not give zeros."""
+    read_once: Int32
+    """Whether each key is read by one block alone, and so need not stay in L2."""
 
 
 @dataclass(frozen=True)

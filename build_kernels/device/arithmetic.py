@@ -35,16 +35,6 @@ product = _instruction("mul.rn")
 """Rounded, and never fused with a later addition."""
 
 
-def exp2_by_polynomial(value: Float32, scale: Float32, offset: Float32) -> Float32:
-    """`exp2(value * scale + offset)` to 1e-4, in eight instructions none of which needs the special-function unit."""
-    span, magic = 254.0, 1.5 * 2**23
-    unit = _instruction("fma.rn.sat")(value, scale * (1 / span), fma(offset, 1 / span, 0.5))
-    rounded = fma(unit, span, magic - span / 2)  # its low bits are the nearest integer
-    fraction = fma(unit, span, (magic - span / 2) - rounded)
-    power = fma(fma(fma(fraction, 0.05500893, 0.24221098), fraction, 0.69328293), fraction, 1.0)
-    return ptx("{ .reg .b32 t; shl.b32 t, $1, 23; add.s32 $0, t, $2; }", rounded, power, out=Float32, pure=True)
-
-
 def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value], chains: int = 2) -> Value:
     """Reduces `values` along several independent chains, so that no instruction waits for the one before."""
     partial = list(values[:chains])

@@ -20,7 +20,7 @@ from fmha_runtime.manifest import Spec
 
 WARPS = 4
 LANE_COLUMNS = 4
-BATCH = 8
+BATCH = 16
 """Pieces whose loads are in flight together."""
 
 

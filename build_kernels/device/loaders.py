@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from cutlass import Int32
+from dataclasses import replace
+
+from cutlass import Int32, Int64
 
 from build_kernels.device.arguments import Cache
-from build_kernels.device.memory import element, load_if
+from build_kernels.device.memory import element, load
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal
 from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import WARP, elected, lane_index, sync_warp
-from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import either, loop, maximum, when, where
+from build_kernels.device.tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
+from build_kernels.device.tracing import Value, Variable, either, loop, maximum, when, where
 from build_kernels.device.work import Packing, Queue, Work
 
 NO_PAGE = -1
@@ -56,20 +58,22 @@ class CacheLoader:
         """The loader that `paces` the scheduler tells it when the work is running low."""
         cursor = Cursor(self.ring)
         wait_for_delivery = self._delivered.waiter() if self._delivered else None
+        source = replace(source, policy=where(cache.read_once != 0, Int64(EVICT_FIRST), EVICT_NORMAL))
         source.warm()
         for work, tiles in queue:
             for index in loop(0, tiles):
                 if paces:
                     queue.running_low.barrier.arrive(only_if=index == maximum(tiles - 2, 0))
                 first_key = work.first_key + index * self.tile.rows
+                page = _first_page(cache, work, first_key, self.tile.rows)  # arrives during the wait
                 stage = cursor.next_free()
                 tile = self.tile.at(stage.address)
                 if not (self._delivered and wait_for_delivery):
-                    _fetch(tile, source, cache, work, first_key, stage.full)
+                    fetch(tile, source, cache, work, first_key, stage.full, page)
                     continue
                 ragged = (work.length - first_key < tile.rows) & (cache.has_junk != 0)
                 barrier = Barrier(where(ragged, self._delivered.barrier.address, stage.full.address))
-                _fetch(tile, source, cache, work, first_key, barrier)
+                fetch(tile, source, cache, work, first_key, barrier, page)
                 with when(ragged):
                     wait_for_delivery()
                     tile.clear_from(maximum(work.length - first_key, 0))
@@ -78,18 +82,33 @@ class CacheLoader:
                     stage.full.arrive()
 
 
-def _fetch(tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier) -> None:
+def fetch(
+    tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier, page: Value = None
+) -> None:
+    """`page` is this lane's first, if it has been looked up."""
+
     def contiguous() -> None:
         with when(elected()):
             source.load(tile, (work.kv_head, work.k_row + first_key, work.k_batch), barrier)
 
     def paged() -> None:
-        pages = element(cache.page_table, work.sequence, cache.table_stride)
+        mine = Variable(_first_page(cache, work, first_key, tile.rows) if page is None else page)
         for row in loop(lane_index() * cache.copy_rows, tile.rows, WARP * cache.copy_rows):
-            key = first_key + row
-            page = load_if(key < work.length, element(pages, key // cache.page_size), NO_PAGE)
-            source.load(tile, (work.kv_head, key % cache.page_size, page), barrier, row)
+            source.load(tile, (work.kv_head, (first_key + row) % cache.page_size, mine.value), barrier, row)
+            mine.value = _page(cache, work, first_key, row + WARP * cache.copy_rows, tile.rows)
         sync_warp()
 
     barrier.expect(tile.bytes)
     either(cache.page_table == 0, contiguous, paged)
+
+
+def _first_page(cache: Cache, work: Work, first_key: Int32, rows: int) -> Int32:
+    return _page(cache, work, first_key, where(cache.page_table == 0, rows, lane_index() * cache.copy_rows), rows)
+
+
+def _page(cache: Cache, work: Work, first_key: Int32, row: Int32, rows: int) -> Int32:
+    page, key = Variable(NO_PAGE), first_key + row
+    with when((row < rows) & (key < work.length)):
+        pages = element(cache.page_table, work.sequence, cache.table_stride)
+        page.value = load(element(pages, key // cache.page_size))
+    return page.value

@@ -11,10 +11,12 @@ from cutlass import Boolean, Float32, Int32, Int64
 from build_kernels.device.arithmetic import pack, product, unpack
 from build_kernels.device.masks import Columns
 from build_kernels.device.memory import Array, Record, Table, element, load, store
-from build_kernels.device.softmax import Rows, Softmax
+from build_kernels.device.softmax import Rows, Total
 from build_kernels.device.threads import thread_index, transpose
 from build_kernels.device.tracing import Pointer, Value, Variable, either, ptx, when, where
 from build_kernels.device.work import Place, Work
+
+STORE_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -80,14 +82,13 @@ class Writer:
     places: Sequence[Place]
     columns: Columns
     first_column: Value
-    store_words: int = 4
 
-    def prepare(self, work: Work, softmax: Softmax) -> list[Float32]:
+    def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
         factors, results, whole = [], self.results, work.partial < 0
         for r, place in enumerate(self.places):
             sink = self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)
-            factor, lse = softmax.finish(r, sink)
+            factor, lse = totals[r].finish(sink)
             factors.append(factor * work.value_scale)
             with when((~whole | (results.lse.address != 0)) & _owned(work, place) & (self.columns.first == 0)):
                 partial = element(results.partials.lses, self._partial_row(work, place))
@@ -111,7 +112,7 @@ class Writer:
 
     def _write_rounded(self, address: Pointer, row: Sequence[Float32], owned: Boolean) -> None:
         """The lanes of a row first trade words, so that each stores a run of them."""
-        n, period = self.store_words, self.columns.period
+        n, period = STORE_WORDS, self.columns.period
         lanes = min(period // 2, n)
         lane = thread_index() & (lanes - 1)
         first = self.first_column + self.columns.first + lane * (period - 2)

@@ -20,8 +20,17 @@ from build_kernels.device.memory import element, fetch_add
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.results import Cut
 from build_kernels.device.sequences import Sequence, Walk
-from build_kernels.device.threads import block_count, block_index, from_lane, lane_index
-from build_kernels.device.tracing import Value, Variable, ceil_div, either, maximum, minimum, repeat, when, where
+from build_kernels.device.threads import (
+    WARP,
+    across,
+    block_count,
+    block_index,
+    follow_previous_launch,
+    from_lane,
+    lane_index,
+)
+from build_kernels.device.tracing import Value, Variable, ceil_div, either, loop, maximum, minimum, repeat, when, where
+from build_kernels.device.variants import Custom, Evaluation, Point
 from build_kernels.device.work import Queue, Work
 
 START_COST = 1
@@ -47,12 +56,28 @@ class Unit:
 
 
 class Scheduler:
-    def __init__(self, arguments: ForwardArguments, queue: Queue, groups: int, tile_k: int) -> None:
+    """The blocks of a `cluster` count as one. Other warps touch global memory only for work that it has queued."""
+
+    def __init__(
+        self,
+        arguments: ForwardArguments,
+        queue: Queue,
+        groups: int,
+        tile_k: int,
+        custom: Custom | None = None,
+        *,
+        cluster: int = 1,
+    ) -> None:
+        self._block, self._blocks, self._custom = block_index() // cluster, block_count() // cluster, custom
         self._arguments, self._order, self._sequences = arguments, arguments.order, arguments.sequences
         self._queue, self._cursor = queue, Cursor(queue.ring)
         self._tile_tokens, self._tile_k = groups * arguments.packing.group_tokens, tile_k
 
     def run(self) -> None:
+        sequences = self._sequences
+        tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.seqlens_k
+        with when((tables != 0) | (self._order.splits > 1) | bool(self._custom)):
+            follow_previous_launch()  # or else the first work can be made ready beforehand
         either(self._order.team == 0, self._by_tickets, self._by_shares)
         self._queue.close(self._cursor)
 
@@ -61,7 +86,7 @@ class Scheduler:
         slabs = self._arguments.packing.slabs * order.splits
         walk = Walk(sequences, lambda sequence: self._query_tiles(sequence) * slabs)
         wait_until_low = self._queue.running_low.waiter()
-        ticket, wave, half = Variable(block_index()), Variable(0), Variable(0)
+        ticket, wave, half = Variable(self._block), Variable(0), Variable(0)
         index, slab, tile = Variable(0), Variable(0), Variable(0)
 
         def packed() -> None:
@@ -89,13 +114,13 @@ class Scheduler:
                 with when(queued):
                     wait_until_low()  # a ticket drawn any sooner might be better taken by another block
                 with when(lane_index() == 0):
-                    ticket.value = block_count() + fetch_add(order.counter, 1)
+                    ticket.value = self._blocks + fetch_add(order.counter, 1)
                 ticket.value = from_lane(ticket.value, 0)
 
     def _ticket_in_wave(self, wave: Int32) -> Int32:
-        turns = wave - self._order.pairs // block_count()
+        turns = wave - self._order.pairs // self._blocks
         backwards = (turns > 0) & (turns & 1 == 1)
-        return wave * block_count() + where(backwards, block_count() - 1 - block_index(), block_index())
+        return wave * self._blocks + where(backwards, self._blocks - 1 - self._block, self._block)
 
     def _dense_ticket(self, ticket: Int32, half: Int32, slabs: Int32) -> tuple[Int32, Int32]:
         """The slab, counted over the whole batch, and the tile. The slab is `slabs` once the tickets have run out."""
@@ -121,7 +146,7 @@ class Scheduler:
 
     def _put_split(self, unit: Unit, piece: Int32, ticket: Int32) -> Boolean:
         """Queues one of a unit's `splits` pieces, unless it has too few keys to have that one."""
-        keys = self._keys(unit.sequence, unit.position, unit.tokens)
+        keys = self._keys(unit.sequence, unit.position, unit.tokens, *self._key_range(unit))
         size, partial = Variable(keys.tiles), Variable(-1)
         with when((self._order.splits > 1) & (keys.tiles > 1)):
             size.value = ceil_div(keys.tiles, self._order.splits)
@@ -146,10 +171,10 @@ class Scheduler:
 
         walk = Walk(sequences, lambda s: self._query_tiles(s) * crews * (START_COST + all_keys(s).tiles))
         total = walk.total()
-        share = maximum(ceil_div(total, block_count() // team), self._order.least_share)
-        position = Variable(block_index() // team * share)
+        share = maximum(ceil_div(total, self._blocks // team), self._order.least_share)
+        position = Variable(self._block // team * share)
         limit = minimum(position.value + share, total)
-        Cut(*[0] * 7).write(self._cut_address(block_index()))
+        uncut = Variable(True)
         with repeat(lambda: position.value < limit):
             index, start = walk.find(position.value)
             sequence = sequences[index]
@@ -157,14 +182,18 @@ class Scheduler:
             number = (position.value - start) // (START_COST + keys.tiles)
             origin = start + number * (START_COST + keys.tiles) + START_COST
             begin, end = maximum(position.value - origin, 0), minimum(limit - origin, keys.tiles)
-            unit = self._unit(sequence, number % crews * team + block_index() % team, number // crews)
-            slot = block_index() + where(begin == 0, block_count(), 0)
+            unit = self._unit(sequence, number % crews * team + self._block % team, number // crews)
+            slot = self._block + where(begin == 0, self._blocks, 0)
             with when(begin < end):
                 self._put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
                 with when((begin == 0) & (end < keys.tiles)):
                     pieces = 1 + ceil_div(keys.tiles - end, share)
-                    self._record_cut(block_index(), unit, pieces, slot * rows, (block_index() + team) * rows)
+                    self._record_cut(self._block, unit, pieces, slot * rows, (self._block + team) * rows)
+                    uncut.value = False
             position.value = origin + keys.tiles
+        with when(uncut.value):
+            follow_previous_launch()
+            Cut(*[0] * 7).write(self._cut_address(self._block))
 
     def _query_tiles(self, sequence: Sequence) -> Int32:
         length = sequence.queries.length
@@ -172,22 +201,42 @@ class Scheduler:
         return where(taken, ceil_div(length, self._tile_tokens), 0)
 
     def _unit(self, sequence: Sequence, slab: Int32, tile: Int32) -> Unit:
-        position = tile * self._tile_tokens
-        return Unit(sequence, slab, position, minimum(sequence.queries.length - position, self._tile_tokens))
+        """If a sequence leaves whole groups of rows idle, they are in its first tile, which a causal mask makes cheap."""
+        length, group = sequence.queries.length, self._arguments.packing.group_tokens
+        idle = (self._tile_tokens - 1 - (length - 1) % self._tile_tokens) // group * group
+        position, end = maximum(tile * self._tile_tokens - idle, 0), (tile + 1) * self._tile_tokens - idle
+        return Unit(sequence, slab, position, minimum(end, length) - position)
 
-    def _keys(self, sequence: Sequence, position: Value, tokens: Int32) -> Keys:
-        """The tiles of keys that any of these queries sees."""
+    def _key_range(self, unit: Unit) -> tuple[Int32, ...]:
+        """What a variant lets any of the unit's rows see, if it says."""
+        if not (self._custom and self._custom.defines("first")):
+            return ()
+        sequence, heads = unit.sequence, self._arguments.packing.heads
+        first, end = Variable(sequence.keys.length), Variable(0)
+        shared: Point = {"batch": sequence.index, "shift": sequence.keys.length - sequence.queries.length}
+        for row in loop(lane_index(), unit.tokens * heads, WARP):
+            point = {**shared, "head": unit.slab * heads + row % heads, "query": unit.position + row // heads}
+            evaluation = Evaluation(self._custom)
+            first.value = minimum(first.value, evaluation.result("first", point))
+            end.value = maximum(end.value, evaluation.result("end", point))
+        return maximum(across(WARP, minimum, first.value), 0) & -2, across(WARP, maximum, end.value)
+
+    def _keys(
+        self, sequence: Sequence, position: Value, tokens: Int32, first_key: Value = 0, end: Value = None
+    ) -> Keys:
+        """The tiles of keys that any of these queries sees, among those from `first_key` to `end`."""
         window, length = self._arguments.window, sequence.keys.length
         diagonal = position + length - sequence.queries.length
-        first = Variable(maximum(window.first(diagonal), 0))
+        first = Variable(maximum(window.first(diagonal), first_key))
         with when(first.value > 0):
             first.value -= first.value % self._arguments.cache.copy_rows
-        count = window.end(diagonal + tokens - 1, length) - first.value
+        count = window.end(diagonal + tokens - 1, length if end is None else minimum(end, length)) - first.value
         return Keys(first.value, maximum(ceil_div(count, self._tile_k), 1), where(count > 0, length, 0))
 
     def _put(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Int32) -> None:
         packing, scoring, sequence = self._arguments.packing, self._arguments.scoring, unit.sequence
         kv_head = unit.slab // packing.slabs_per_kv_head
+        follow_previous_launch()
         q_descale, k_descale, v_descale = (
             table.get(sequence.index, kv_head, 1.0)
             for table in (scoring.q_descale, scoring.k_descale, scoring.v_descale)

@@ -1,23 +1,19 @@
-"""What happens to scores between the product and the softmax: scale, softcap, ALiBi, mask."""
+"""The built-in changes to scores between the product and the softmax: scale, softcap, ALiBi, mask."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from cutlass import Float32, Int32
 
-from build_kernels.device.arithmetic import LOG2_E, absolute, fma, fmax, reciprocal, tanh
+from build_kernels.device.arithmetic import absolute, fma, reciprocal, tanh
 from build_kernels.device.masks import Columns, Window
 from build_kernels.device.memory import Table
-from build_kernels.device.softmax import Rows, Scores
+from build_kernels.device.softmax import Scores
 from build_kernels.device.threads import uniform
 from build_kernels.device.tracing import Registers, Value, Variable, either, when
 from build_kernels.device.work import Packing, Place, Work
-
-SMALLEST_SCALE = 1e-30
-"""Stands in for a descale of zero, which would turn a masked score into NaN."""
 
 
 @dataclass(frozen=True)
@@ -39,56 +35,62 @@ class Held:
     places: Sequence[Place]
     columns: Columns
 
+    def map(self, change: Callable[[Float32, int, int], Float32]) -> None:
+        """`change` takes a score, its row, and its index in that row."""
+        rows = self.scores.read()
+        self.scores.write([[change(score, r, i) for i, score in enumerate(row)] for r, row in enumerate(rows)])
 
-class Bias(Protocol):
-    def begin(self, work: Work) -> Float32:
-        """Prepares for new work, and returns the factor that turns a biased score into an exponent of two."""
-
-    def apply(self, work: Work, first_key: Int32) -> None: ...
-
-
-class NoBias:
-    """Leaves even the scale to the softmax, where it costs nothing."""
-
-    def __init__(self, held: Held, scoring: Scoring) -> None:
-        pass
-
-    def begin(self, work: Work) -> Float32:
-        return fmax(work.scale * LOG2_E, SMALLEST_SCALE)
-
-    def apply(self, work: Work, first_key: Int32) -> None:
-        pass
+    def keep(self, ranges: Sequence[tuple[Int32, Int32]]) -> None:
+        """Hides all but one range of columns in each row."""
+        self.scores.write([self.columns.keep(row, *kept) for row, kept in zip(self.scores.read(), ranges, strict=True)])
 
 
-class CapAndSlope:
+class Change:
+    """`start` counts keys from the work's first to the tile's. Reading the work is put off until it is needed."""
+
+    def begin(self, work: Work) -> None:
+        """Prepares for new work."""
+
+    def fetch(self, work: Callable[[], Work], start: Value) -> None:
+        """Starts loads, before the scores are ready."""
+
+    def apply(self, work: Callable[[], Work], start: Value) -> None:
+        raise NotImplementedError
+
+
+class Scale(Change):
+    def __init__(self, held: Held) -> None:
+        self._held = held
+
+    def apply(self, work: Callable[[], Work], start: Value) -> None:
+        scale = work().scale
+        self._held.map(lambda score, row, i: score * scale)
+
+
+class ScaleCapAndSlope(Change):
     def __init__(self, held: Held, scoring: Scoring) -> None:
         self._held, self._scoring = held, scoring
         self._slopes = Registers(len(held.places))
 
-    def begin(self, work: Work) -> Float32:
+    def begin(self, work: Work) -> None:
         table = self._scoring.slopes
         self._slopes.assign(-table.get(work.sequence, work.head + place.head, 0.0) for place in self._held.places)
-        return Float32(LOG2_E)
 
-    def apply(self, work: Work, first_key: Int32) -> None:
-        cap, columns = self._scoring.softcap, self._held.columns
+    def apply(self, work: Callable[[], Work], start: Value) -> None:
+        held, cap, now = self._held, self._scoring.softcap, work()
 
         def capped() -> None:
-            inner = work.scale * reciprocal(cap)
-            self._map(lambda score, row, i: cap * tanh(score * inner))
+            inner = now.scale * reciprocal(cap)
+            held.map(lambda score, row, i: cap * tanh(score * inner))
 
-        either(cap > 0.0, capped, lambda: self._map(lambda score, row, i: score * work.scale))
+        either(cap > 0.0, capped, lambda: held.map(lambda score, row, i: score * now.scale))
         with when(self._scoring.slopes.address != 0):
-            ahead = [Float32(work.diagonal + place.token - first_key - columns.first) for place in self._held.places]
-            slopes = list(self._slopes)
-            self._map(lambda score, row, i: fma(absolute(ahead[row] - float(columns.offset(i))), slopes[row], score))
-
-    def _map(self, change: Callable[[Float32, int, int], Float32]) -> None:
-        scores = self._held.scores
-        scores.write([[change(score, r, i) for i, score in enumerate(row)] for r, row in enumerate(scores.read())])
+            first_key, slopes = now.first_key + start + held.columns.first, list(self._slopes)
+            ahead = [Float32(now.diagonal + place.token - first_key) for place in held.places]
+            held.map(lambda score, r, i: fma(absolute(ahead[r] - float(held.columns.offset(i))), slopes[r], score))
 
 
-class Mask:
+class Mask(Change):
     """Hides keys, in just those tiles where some of a group's rows do not see them all."""
 
     def __init__(self, held: Held, window: Window, packing: Packing, group: Value, tile_k: int) -> None:
@@ -103,15 +105,8 @@ class Mask:
         self._open_from.value = uniform(first - work.first_key)
         self._open_to.value = uniform(end - work.first_key - self._tile_k)
 
-    def apply(self, work: Callable[[], Work], tile: Value) -> None:
-        start = tile * self._tile_k
+    def apply(self, work: Callable[[], Work], start: Value) -> None:
         with when((self._open_from.value > start) | (self._open_to.value < start)):
-            self._held.scores.write(self._masked(work(), start))
-
-    def _masked(self, work: Work, start: Value) -> Rows:
-        first_key, rows = work.first_key + start, []
-        for row, place in zip(self._held.scores.read(), self._held.places, strict=True):
-            diagonal = work.diagonal + place.token
-            first, end = self._window.first(diagonal), self._window.end(diagonal, work.length)
-            rows.append(self._held.columns.keep(row, first - first_key, end - first_key))
-        return rows
+            now, window = work(), self._window
+            diagonals, first_key = [now.diagonal + place.token for place in self._held.places], now.first_key + start
+            self._held.keep([(window.first(d) - first_key, window.end(d, now.length) - first_key) for d in diagonals])

@@ -15,12 +15,9 @@ LINE = 128
 """Bytes in one swizzled line."""
 
 TILE_ALIGNMENT = 8 * LINE
-FIXED: list[int] = []
 
 
 def shared_address(offset: Value) -> Int32:
-    if FIXED:
-        return Int32(1024) + offset
     return cute.arch.get_dyn_smem(Int8, alignment=TILE_ALIGNMENT).toint() + offset
 
 

@@ -11,12 +11,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol, TypeAlias
 
 from cutlass import Boolean, Float32
 
-from build_kernels.device.arithmetic import LN_2, LOG2_E, absolute, exp2, exp2_by_polynomial, fma, fmax, fold, log2, product, reciprocal
+from build_kernels.device.arithmetic import LN_2, LOG2_E, absolute, exp2, fma, fmax, fold, log2, product, reciprocal
 from build_kernels.device.threads import across, any_lane
 from build_kernels.device.tracing import Registers, Value, Variable, when, where
 
@@ -39,11 +40,26 @@ class Scores(Protocol):
     def write(self, rows: Rows) -> None: ...
 
 
+@dataclass(frozen=True)
+class Total:
+    """A row's weights sum to `value * 2**exponent`."""
+
+    value: Float32
+    exponent: Float32
+
+    def finish(self, sink: Value) -> tuple[Float32, Float32]:
+        """The factor that normalises the row's output, and its log-sum-exp. An absent sink is -inf."""
+        sink = product(sink, LOG2_E)
+        top = fmax(fmax(self.exponent, sink), LOWEST)
+        share = exp2(self.exponent - top)
+        total = fma(self.value, share, exp2(sink - top))
+        return where(total == 0.0, 0.0, share * reciprocal(total)), (top + log2(total)) * LN_2
+
+
 class Softmax:
     """The state of one thread's `rows`, each spread over `lanes` lanes. `emit` takes a tile's unnormalised weights."""
 
-    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], None], soft: int = 0) -> None:
-        self._soft = soft
+    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], None]) -> None:
         self._scores, self._rows, self._lanes, self._emit = scores, range(rows), lanes, emit
         self._scale = Variable(0.0)
         self._reference, self._offset, self._limit, self._total, self._sum = (Registers(rows) for _ in range(5))
@@ -64,15 +80,16 @@ class Softmax:
             self._weigh_exactly()
         self._total.assign(map(operator.add, self._total, self._sum))
 
-    def finish(self, row: int, sink: Value) -> tuple[Float32, Float32]:
-        """The factor that normalises a row's output, and its log-sum-exp. An absent sink is -inf."""
-        total = across(self._lanes, operator.add, self._total[row])
-        exponent = where(total == 0.0, -math.inf, product(self._reference[row], self._scale.value))
-        sink = product(sink, LOG2_E)
-        top = fmax(fmax(exponent, sink), LOWEST)
-        share = exp2(exponent - top)
-        total = fma(total, share, exp2(sink - top))
-        return where(total == 0.0, 0.0, share * reciprocal(total)), (top + log2(total)) * LN_2
+    def follow(self, rescale: Callable[[Sequence[Float32]], None]) -> None:
+        """As `update`, but each reference becomes the running maximum, so that no weight is above one."""
+        rescale(self._move([Boolean(True) for _ in self._rows]))
+        self._weigh_exactly()
+        self._total.assign(map(operator.add, self._total, self._sum))
+
+    def totals(self) -> list[Total]:
+        sums = [across(self._lanes, operator.add, total) for total in self._total]
+        exponents = [product(reference, self._scale.value) for reference in self._reference]
+        return [Total(s, where(s == 0.0, -math.inf, exponent)) for s, exponent in zip(sums, exponents, strict=True)]
 
     def _peaks(self) -> list[Float32]:
         return [across(self._lanes, fmax, fold(fmax, row)) for row in self._scores.read()]
@@ -100,14 +117,6 @@ class Softmax:
 
     def _weigh(self) -> None:
         scale, offsets = self._scale.value, list(self._offset)
-        weights = [
-            [
-                exp2_by_polynomial(score, scale, offsets[r])
-                if self._soft and (i + r * self._soft // 2) % self._soft == 0
-                else exp2(fma(score, scale, offsets[r]))
-                for i, score in enumerate(row)
-            ]
-            for r, row in enumerate(self._scores.read())
-        ]
+        weights = [[exp2(fma(score, scale, offsets[r])) for score in row] for r, row in enumerate(self._scores.read())]
         self._sum.assign(fold(operator.add, row) for row in weights)
         self._emit(weights)

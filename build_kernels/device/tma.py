@@ -12,12 +12,18 @@ from build_kernels.device.tracing import Value, operands, ptx
 
 AXES = ("dim", "head", "row", "batch")
 
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+"""What `createpolicy.fractional` gives for these priorities."""
+
 
 @dataclass(frozen=True)
 class TensorMap:
     """A tensor map among the kernel's parameters. One lane issues each copy; what lies out of bounds reads as zero."""
 
     address: Int64
+    policy: Value = None
+    """How long L2 keeps what is loaded."""
 
     def warm(self) -> None:
         ptx("prefetch.tensormap [$0];", self.address)
@@ -25,9 +31,10 @@ class TensorMap:
     def load(self, tile: Tile, place: tuple[Int32, Int32, Int32], barrier: Barrier, first_row: Value = 0) -> None:
         """Copies one box for each panel, from `place`, which is (head, row, batch), to `first_row` of the tile."""
         copy = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+        suffix, last, policy = ("", "", []) if self.policy is None else (".L2::cache_hint", ", $7", [self.policy])
         for panel in range(tile.panels):
             inputs = tile.line(first_row, panel), barrier.address, self.address, panel * tile.panel_columns, *place
-            ptx(f"{copy} [$0], [$2, {operands(3, 4)}], [$1];", *inputs)
+            ptx(f"{copy}{suffix} [$0], [$2, {operands(3, 4)}], [$1]{last};", *inputs, *policy)
 
     def prefetch(self, tile: Tile, place: tuple[Int32, Int32, Int32]) -> None:
         """Brings into L2 what `load` would copy."""

@@ -22,11 +22,13 @@ from build_kernels.device.loaders import CacheLoader, QueryLoader
 from build_kernels.device.pipeline import Cursor, Stage, Turns
 from build_kernels.device.results import Writer
 from build_kernels.device.schedule import Scheduler
-from build_kernels.device.scores import Bias, CapAndSlope, Held, Mask, NoBias
+from build_kernels.device.scorer import Scorer
+from build_kernels.device.scores import Held
 from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.softmax import Softmax
-from build_kernels.device.threads import WARPGROUP, Role, follow_previous_launch, run_roles
+from build_kernels.device.threads import WARPGROUP, Role, run_roles
 from build_kernels.device.tracing import Value, Variable, either, loop, repeat, when
+from build_kernels.device.variants import Custom
 from build_kernels.device.widen import Widener
 from build_kernels.device.work import Queue, Work
 from build_kernels.hopper import wgmma
@@ -70,14 +72,10 @@ class Kernel:
         self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers))
         return loader, self.wideners[-1]
 
-    def run(self, arguments: ForwardArguments) -> None:
-        from build_kernels.device import shared
-
-        shared.FIXED[:] = [1] * self.tuning.fixed_base
+    def run(self, arguments: ForwardArguments, custom: Custom | None = None) -> None:
         self.memory.initialise()
-        follow_previous_launch()
         feeders = [
-            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k).run(),
+            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k, custom).run(),
             lambda: self.q_loader.run(self.queue, arguments.q, arguments.packing),
             lambda: self.k_loader.run(self.queue, arguments.k, arguments.cache, paces=True),
         ]
@@ -86,7 +84,7 @@ class Kernel:
         roles = [Role.of_warps(feeders, self.tuning.helper_registers)]
         if self.wideners:
             roles.append(Role(lambda _: self._widen(), self.tuning.helper_registers))
-        run_roles(roles, lambda group: Group(self, arguments, group).run(), self.groups)
+        run_roles(roles, lambda group: Group(self, arguments, custom, group).run(), self.groups)
 
     def _widen(self) -> None:
         steps = [widener.stepper() for widener in self.wideners]
@@ -99,10 +97,10 @@ class Kernel:
 class Group:
     """A warpgroup that computes."""
 
-    def __init__(self, kernel: Kernel, arguments: ForwardArguments, group: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: ForwardArguments, custom: Custom | None, group: Int32) -> None:
         self.kernel, spec = kernel, kernel.spec
         row_group, self.slice = (group, 0) if kernel.slices == 1 else (group // kernel.slices, group % kernel.slices)
-        self.turns = Turns(group, kernel.groups if kernel.tuning.turns else 1)
+        self.turns = Turns(group, kernel.groups)
         self.queue = Cursor(kernel.queue.ring)
         self.q_ring = Cursor(kernel.q_loader.ring, row_group)
         self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
@@ -114,19 +112,10 @@ class Group:
 
         places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
         held = Held(self.scores, places, wgmma.thread_columns())
-        self.bias: Bias = (CapAndSlope if spec.biased else NoBias)(held, arguments.scoring)
-        self.mask = Mask(held, arguments.window, arguments.packing, row_group, kernel.tile_k)
-        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write, kernel.tuning.soft)
+        self.scorer = Scorer(held, spec, arguments, custom, row_group, kernel.tile_k)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write)
         first_column = self.slice * self.output.columns
-        self.writer = Writer(
-            arguments.results,
-            arguments.sinks,
-            kernel.types.out,
-            places,
-            held.columns,
-            first_column,
-            kernel.tuning.store_words,
-        )
+        self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column)
 
     def run(self) -> None:
         tiles = self.tiles
@@ -137,18 +126,14 @@ class Group:
             self.first_softmax()
         with repeat(lambda: tiles.value > 0):
             for tile in loop(1, tiles.value):
-                self.turns.take()
-                self.start_output(accumulate=tile > 1)
-                if self.kernel.tuning.turns == 2:
-                    self.turns.give()
-                self.start_scores()
-                if self.kernel.tuning.turns != 2:
-                    self.turns.give()
+                with self.turns.mine():
+                    self.start_output(accumulate=tile > 1)
+                    self.start_scores()
                 self.await_output(later=1)
                 self.await_scores(tile)
                 self.softmax.update(self.output.scale)
             done, accumulate = self.queue.latest, tiles.value > 1
-            factors = self.writer.prepare(Work.read(done.address), self.softmax)
+            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
             tiles.value = self.kernel.queue.take(self.queue)
             finish = partial(self.finish, done, accumulate, factors)
             either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
@@ -157,16 +142,12 @@ class Group:
         """The last product of one piece of work and, if there is `more`, the first tile of the next."""
         if more and self.queries:
             self.take_queries()
-        self.turns.take()
-        self.start_output(accumulate)
-        if self.kernel.tuning.turns == 2:
-            self.turns.give()
-        if more:
-            if not self.queries:
+        with self.turns.mine():
+            self.start_output(accumulate)
+            if more and not self.queries:
                 self.take_queries()
-            self.start_scores()
-        if self.kernel.tuning.turns != 2:
-            self.turns.give()
+            if more:
+                self.start_scores()
         self.await_output(later=int(more))
         self.writer.write(Work.read(done.address), self.output.read(), factors)
         done.free.arrive()
@@ -180,7 +161,6 @@ class Group:
         stage = self.q_ring.next_full()
         if self.queries:
             self.queries.load(self.kernel.q_loader.tile.at(stage.address))
-            stage.free.arrive()
 
     def start_scores(self) -> None:
         keys = self.kernel.keys.tile.at(self.k_ring.next_full().address)
@@ -188,18 +168,19 @@ class Group:
         wgmma.multiply(self.scores, queries, wgmma.Operand(keys))
 
     def await_scores(self, tile: Value) -> None:
+        self.scorer.fetch(self.work, tile)
         wgmma.wait(self.scores)
         if self.kernel.keys is not self.kernel.values:
             self.k_ring.latest.free.arrive()
         if not self.queries:
             self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
-        self.bias.apply(self.work(), self.work().first_key + tile * self.kernel.tile_k)
-        self.mask.apply(self.work, tile)
+        self.scorer.apply(self.work, tile)
 
     def first_softmax(self) -> None:
-        scale = self.bias.begin(self.work())
-        self.mask.begin(self.work())
+        scale = self.scorer.begin(self.work())
         self.await_scores(0)
+        if self.queries:  # no sooner: an arrival does not wait for loads whose results are unused so far
+            self.q_ring.latest.free.arrive()
         self.softmax.begin(scale)
 
     def start_output(self, accumulate: Value) -> None:

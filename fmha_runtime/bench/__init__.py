@@ -14,7 +14,7 @@ from fmha_runtime.bench import report
 from fmha_runtime.bench.cells import SUITES
 from fmha_runtime.bench.report import OURS, Row
 
-PEERS = ("cudnn", "fa2", "fa3")
+PEERS = ("cudnn", "fa2", "fa3", "flex")
 DEFAULT_SUITES = ("forward", "models", "fp8", "decode", "backward", "host")
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 

@@ -28,6 +28,8 @@ class Cell:
     """How many keys a query sees, its own included."""
     sinks: bool = False
     values_in_keys: bool = False
+    variant: Literal["bias", "document"] | None = None
+    """One of the examples, which must have been built."""
     modes: tuple[str, ...] = ()
     """Other ways of ours to run the cell, timed beside the default."""
     sustained_seconds: float | None = None
@@ -47,8 +49,15 @@ class Cell:
         if self.phase == "decode":
             width = self.head_dim + (0 if self.values_in_keys else self.value_dim)
             return sum(self.lengths) * self.kv_heads * width * ITEM_BYTES[self.dtype]
-        forward = 2 * sum(map(self._pairs, self.lengths)) * self.heads * (self.head_dim + self.value_dim)
+        spans = self.documents * len(self.lengths) if self.variant == "document" else self.lengths
+        forward = 2 * sum(map(self._pairs, spans)) * self.heads * (self.head_dim + self.value_dim)
         return 2.5 * forward if self.phase == "backward" else forward
+
+    @property
+    def documents(self) -> tuple[int, ...]:
+        """The lengths of twelve uneven documents that fill a sequence."""
+        later = tuple(self.lengths[0] * (1 + i * 5 % 11) // 72 for i in range(11))
+        return (self.lengths[0] - sum(later), *later)
 
     def _pairs(self, length: int) -> float:
         reach = min(self.window or length, length)
@@ -102,5 +111,10 @@ SUITES: dict[str, list[Cell]] = {
         for cell in (_PACKED, _decode(1, 8192), _decode(1, 131072), _decode(64, 8192), _SKEWED)
     ],
     "offgrid": [*_grid((128,), (1500, 3000, 50000)), _square(64, True, 3000), _square(256, True, 3000), _WINDOWED],
+    "d80": _grid((80,), (4096,)),
+    "variants": [
+        Cell("bias 4k", (4096,) * 2, 16, 16, 128, 128, variant="bias"),
+        Cell("documents causal 16k", (16384,) * 2, 16, 16, 128, 128, causal=True, variant="document"),
+    ],
     "sustained": [replace(_square(128, True, 8192), sustained_seconds=3.0)],
 }

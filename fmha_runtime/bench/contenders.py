@@ -117,6 +117,23 @@ def _fa2(inputs: Inputs) -> Callable[[], Tensor]:
     return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
 
 
+def _flex(inputs: Inputs) -> Callable[[], Tensor]:
+    """Compiled, with its block mask made beforehand."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    array, (batch, length) = inputs.options["aux"][0], inputs.q.shape[:2]
+    q, k, v = (operand.transpose(1, 2) for operand in (inputs.q, inputs.k, inputs.v))
+
+    def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Any:
+        return (array[b, i] == array[b, j]) & (j <= i)
+
+    options: dict[str, Any] = {"score_mod": lambda score, b, h, i, j: score + array[b, h, i, j]}
+    if inputs.cell.variant == "document":
+        options = {"block_mask": create_block_mask(visible, batch, None, length, length, device=q.device)}
+    compiled: Any = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
+    return lambda: compiled(q, k, v, **options).transpose(1, 2)
+
+
 def fa3_module() -> ModuleType:
     """FlashAttention-3's own build, or else the forward-only one."""
     for name in FA3_MODULES:
@@ -151,6 +168,8 @@ def peers_for(cell: Cell, wanted: Sequence[str]) -> list[Contender]:
     peers = [_peer("cuDNN", _cudnn), _peer("FA2", _fa2), _peer("FA3", _fa3)]
     if cell.phase == "decode" and cell.ragged:
         peers.append(_peer("FA3 scheduled", _fa3_scheduled))
+    if cell.variant:
+        peers = [_peer("Flex", _flex)]
     return [peer for peer in peers if peer.name.split()[0].lower() in wanted]
 
 

@@ -69,6 +69,14 @@ def _packing(lengths_q: tuple[int, ...], lengths_k: tuple[int, ...], device: tor
     }
 
 
+def _aux(cell: Cell, device: torch.device) -> tuple[Tensor, ...]:
+    batch, length = len(cell.lengths), cell.lengths[0]
+    if cell.variant == "bias":
+        return (torch.randn(batch, cell.heads, length, length, dtype=torch.bfloat16, device=device),)
+    documents = torch.repeat_interleave(_int32(cell.documents, device))
+    return documents.repeat(batch, 1), _int32((0, *accumulate(cell.documents)), device).repeat(batch, 1)
+
+
 def _options(cell: Cell, device: torch.device) -> dict[str, Any]:
     options: dict[str, Any] = {"causal": cell.causal}
     if cell.window:
@@ -78,6 +86,8 @@ def _options(cell: Cell, device: torch.device) -> dict[str, Any]:
     if cell.dtype == "float8_e4m3fn":
         descale = torch.full((len(cell.lengths), cell.kv_heads), FP8_DESCALE, device=device)
         options.update(q_descale=descale, k_descale=descale, v_descale=descale)
+    if cell.variant:
+        options.update(variant=cell.variant, aux=_aux(cell, device))
     if cell.ragged and cell.phase == "decode":
         options["seqlens_k"] = _int32(cell.lengths, device)
     elif cell.ragged:

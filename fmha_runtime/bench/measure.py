@@ -65,8 +65,9 @@ def _enter(contender: Contender, sets: list[Inputs], laps: int) -> Call | str:
 
 def _judge(result: Result, outputs: Sequence[Tensor], witness: Sequence[Tensor], sample: Sample) -> Result:
     cell = sample.inputs.cell
+    needs_witness = cell.phase == "backward" or cell.variant
     errors = {
-        "error": None if cell.phase == "backward" else sample.error(outputs[0]),
+        "error": None if needs_witness else sample.error(outputs[0]),
         "difference": difference(outputs, witness) if witness else None,
     }
     wrong = [
@@ -74,8 +75,8 @@ def _judge(result: Result, outputs: Sequence[Tensor], witness: Sequence[Tensor],
     ]
     if wrong:
         return replace(result, note=f"WRONG: {', '.join(wrong)}")
-    if cell.phase == "backward" and not witness and not result.peer:
-        return replace(result, note="no peer to check the gradients against")
+    if needs_witness and not witness and not result.peer:
+        return replace(result, note="no peer to check the results against")
     return replace(result, error=errors["error"], difference=errors["difference"])
 
 

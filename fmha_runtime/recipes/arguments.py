@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fmha_runtime.errors import ArgumentError
+from fmha_runtime.manifest import Kernel
 from fmha_runtime.problem import ITEM_BYTES, Layout, Problem
 from fmha_runtime.recipes.steps import Address, Argument
+from fmha_runtime.validate import AUX, expect_dtype
 
 Arguments = dict[str, Argument]
 
@@ -74,6 +77,23 @@ def scoring(problem: Problem) -> Arguments:
     arguments |= nested("slopes", table(problem.operands, "alibi_slopes"))
     for name in ("q_descale", "k_descale", "v_descale"):
         arguments |= nested(name, table(problem.operands, name))
+    return arguments
+
+
+def aux(problem: Problem, kernel: Kernel) -> Arguments:
+    """Refuses arrays other than those that the kernel's variant was built for."""
+    given = {name: problem.operands[name] for name in AUX if name in problem.operands}
+    if tuple(given) != AUX[: len(kernel.aux_dtypes)]:
+        wanted = ", ".join(kernel.aux_dtypes)
+        raise ArgumentError(f"aux has {len(given)} arrays; the variant {problem.variant} needs ({wanted})")
+    arguments: Arguments = {}
+    for (name, layout), dtype, rank in zip(given.items(), kernel.aux_dtypes, kernel.aux_ranks, strict=True):
+        expect_dtype(name, layout, (dtype,))
+        if len(layout.shape) != rank:
+            raise ArgumentError(f"{name} has shape {layout.shape}; the variant {problem.variant} needs {rank} axes")
+        arguments[f"{name}.address"] = Address(name)
+        for i, (extent, stride) in enumerate(zip(layout.shape, layout.strides, strict=True)):
+            arguments |= nested(f"{name}.axis{i}", {"last": extent - 1, "stride": stride * ITEM_BYTES[dtype]})
     return arguments
 
 

@@ -12,7 +12,7 @@ from fmha_runtime.problem import Problem
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, ceil_div, nested
 from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
-from fmha_runtime.recipes.tiling import LEAST_SHARE, Tiling, group_size, has_key_lengths
+from fmha_runtime.recipes.tiling import LEAST_SHARE, Tiling, box_rows, group_size, has_key_lengths
 
 DECODE_ROWS = 64
 """Sequences with no more query rows than this for a KV head go to the decode kernel."""
@@ -57,24 +57,26 @@ def _recipe(
     tiling: Tiling, card: Card, catalog: Catalog, lengths: tuple[int, int] = (0, ANY_LENGTH), *, counts: bool = True
 ) -> Recipe:
     """One attention launch, and `combine` after it if it splits keys. Unless it `counts`, it uses no counter."""
-    problem, team = tiling.problem, tiling.team(card.sms)
+    problem, cluster = tiling.problem, tiling.kernel.cluster
+    sms = card.sms // cluster
+    team = tiling.team(sms)
     splits = min(problem.num_splits or 1, max(ceil_div(common.key_rows(problem), tiling.kernel.tile_k), 1))
-    uneven = "cu_seqlens_q" in problem.operands or has_key_lengths(problem)
-    counts = counts and uneven and not team and tiling.units * splits > 2 * card.sms
-    blocks = card.sms // team * team if team else min(card.sms, tiling.most_units * splits)
+    uneven = "cu_seqlens_q" in problem.operands or has_key_lengths(problem) or problem.variant is not None
+    counts = counts and uneven and cluster == 1 and not team and tiling.units * splits > 2 * sms
+    blocks = sms // team * team if team else min(sms, tiling.most_units * splits)
     order: Arguments = {
         "shortest": lengths[0],
         "longest": lengths[1],
         "counter": Address("workspace") if counts else 0,
-        "pairs": 0 if uneven or splits > 1 else tiling.pairs(card.sms),
-        "section_tiles": 1 if problem.left is None and problem.right is None else 2 * card.sms,
+        "pairs": 0 if uneven or splits > 1 else tiling.pairs(sms),
+        "section_tiles": 1 if problem.left is None and problem.right is None else 2 * sms,
         "splits": splits,
         "team": team,
         "least_share": LEAST_SHARE,
     }
     cuts = blocks if team else tiling.most_units * splits if splits > 1 else 0
     results, workspace_bytes = _results(tiling, cuts, team, splits)
-    steps = [Step(tiling.kernel, blocks, _inputs(tiling) | results | nested("order", order))]
+    steps = [Step(tiling.kernel, blocks * cluster, _inputs(tiling) | results | nested("order", order))]
     if not cuts:
         return Recipe(tuple(steps), 4 * counts, 4 * counts)
     steps.append(_combine(tiling, card, catalog, cuts, results))
@@ -84,14 +86,17 @@ def _recipe(
 def _inputs(tiling: Tiling) -> Arguments:
     problem, operands = tiling.problem, tiling.problem.operands
     pages, page_size = operands.get("page_table"), operands["k"].shape[1]
-    copy_rows = math.gcd(page_size, tiling.kernel.tile_k) if pages else tiling.kernel.tile_k
+    copy_rows = math.gcd(page_size, box_rows(tiling.kernel, "k")) if pages else 1
+    query_box = {"head": tiling.heads, "row": tiling.group_tokens}
+    key_box = {"head": 1, "row": copy_rows} if pages else {"head": 1}
     return {
-        "q": Tiles("q", operands["q"], {"head": tiling.heads, "row": tiling.group_tokens}),
-        **{name: Tiles(name, operands[name], {"head": 1, "row": copy_rows}) for name in "kv"},
+        **{name: Tiles(name, operands[name], query_box) for name in ("q", "out")},
+        **{name: Tiles(name, operands[name], key_box) for name in "kv"},
         "cache.page_table": Address("page_table"),
         "cache.table_stride": 4 * pages.strides[0] if pages else 0,
         "cache.page_size": page_size,
-        "cache.copy_rows": copy_rows if pages else 1,
+        "cache.copy_rows": copy_rows,
+        "cache.read_once": int(tiling.query_tiles == 1 and tiling.heads == group_size(problem)),
         "cache.has_junk": int(has_key_lengths(problem) or not operands["k"].size),
         "packing.heads": tiling.heads,
         "packing.group_tokens": tiling.group_tokens,
@@ -101,6 +106,7 @@ def _inputs(tiling: Tiling) -> Arguments:
         **nested("window", common.window(problem)),
         **nested("scoring", common.scoring(problem)),
         **nested("sinks", common.sinks(problem)),
+        **common.aux(problem, tiling.kernel),
     }
 
 

@@ -27,7 +27,7 @@ class Tiling:
     @classmethod
     def best(cls, problem: Problem, kernel: Kernel, longest: int) -> Tiling:
         """Packs the heads that share keys so as to make the fewest tiles."""
-        group, rows = group_size(problem), _group_rows(kernel)
+        group, rows = group_size(problem), box_rows(kernel, "q")
         options = [
             cls(problem, kernel, longest, heads) for heads in range(min(group, rows), 0, -1) if group % heads == 0
         ]
@@ -37,11 +37,11 @@ class Tiling:
 
     @property
     def group_tokens(self) -> int:
-        return _group_rows(self.kernel) // self.heads
+        return box_rows(self.kernel, "q") // self.heads
 
     @property
     def tokens(self) -> int:
-        return self.kernel.tile_q // _group_rows(self.kernel) * self.group_tokens
+        return self.kernel.tile_q // box_rows(self.kernel, "q") * self.group_tokens
 
     @property
     def slabs(self) -> int:
@@ -104,7 +104,7 @@ def has_key_lengths(problem: Problem) -> bool:
     return "seqlens_k" in problem.operands or "cu_seqlens_k" in problem.operands
 
 
-def _group_rows(kernel: Kernel) -> int:
-    """The rows that one copy of queries fills."""
-    box = next(parameter for parameter in kernel.parameters if parameter.name == "q")
+def box_rows(kernel: Kernel, operand: str) -> int:
+    """The rows that one copy fills."""
+    box = next(parameter for parameter in kernel.parameters if parameter.name == operand)
     return box.box[box.axes.index("row")]

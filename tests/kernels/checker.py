@@ -81,10 +81,12 @@ def check(case, sequences=None, *, exact_scores=False, **overrides):
     return answers
 
 
-def verify(case, sequences, answers, *, exact_scores=False):
+def verify(case, sequences, answers, *, exact_scores=False, references=None):
     plain = replace(Precision.plain(case.dtype), **({"scores": "float32"} if exact_scores else {}))
     for index, (sequence, answer) in enumerate(zip(sequences, answers, strict=True)):
-        _verify_sequence(case, sequence, answer, plain, f"sequence {index} of {case}")
+        kind = references[index] if references else Reference
+        reference = kind(case.causal, case.window, case.scale, case.softcap, case.head_sinks, sequence.slopes)
+        _verify_sequence(case, sequence, answer, reference, plain, f"sequence {index} of {case}")
 
 
 def _sampled_rows(case, sequence):
@@ -101,13 +103,12 @@ def _lse_tolerance(case, exact):
     return 2**-10 * np.maximum(np.abs(exact), 8) if coarse else 5e-4 + 4e-6 * np.abs(exact)
 
 
-def _verify_sequence(case, sequence, answer, plain_precision, where):
+def _verify_sequence(case, sequence, answer, reference, plain_precision, where):
     out = answer.out.astype(np.float32)
     unwritten = np.argwhere(~np.isfinite(out).all(-1))
     assert not len(unwritten), f"{where}: NaN or Inf at {len(unwritten)} (row, head), from {unwritten[:8].tolist()}"
 
     rows, operands = _sampled_rows(case, sequence), [sequence.real(name) for name in "qkv"]
-    reference = Reference(case.causal, case.window, case.scale, case.softcap, case.head_sinks, sequence.slopes)
     exact, exact_lse = reference.attend(*operands, rows)
     plain, _ = reference.attend(*operands, rows, plain_precision)
 

@@ -40,10 +40,12 @@ class Mirror:
         return fmha.DeviceArray.from_pointer(address, view.shape, view.dtype, strides)
 
     def place_all(self, arguments):
-        return {
-            name: self.place(value, name, writable=name in WRITTEN) if isinstance(value, np.ndarray) else value
-            for name, value in arguments.items()
-        }
+        def placed(name, value):
+            if name == "aux":
+                return tuple(self.place(array, name) for array in value)
+            return self.place(value, name, writable=name in WRITTEN) if isinstance(value, np.ndarray) else value
+
+        return {name: placed(name, value) for name, value in arguments.items()}
 
     def settle(self):
         """Copies the writable views back. Fails if any other byte changed: an input, a canary, or a gap in a view."""

@@ -42,7 +42,7 @@ def misbehave(head_dim):
             time.sleep(0.02)
 
 
-def compile_kernel(spec, overrides):
+def compile_kernel(spec, overrides, variant):
     tile_k = tuning_for(spec, overrides).tile_k
     value = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).VALUE + spec.head_dim + tile_k
     misbehave(spec.head_dim)
