@@ -71,6 +71,11 @@ def _integer(site, name, kind):
     return site.lanewise(_INTEGER_FUNCTIONS[name], *[kind] * len(site.operands))
 
 
+@decodes(r"(min|max)\.relu\.s32")
+def _rectified(site, name):
+    return site.lanewise(lambda a, b: np.maximum(_INTEGER_FUNCTIONS[name](a, b), 0), "s32", "s32", "s32")
+
+
 @decodes(rf"(mul|mad)\.wide\.{INTEGER}")
 def _wide_product(site, name, kind):
     wide = f"{kind[0]}{2 * _bits(kind)}"
