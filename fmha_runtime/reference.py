@@ -76,6 +76,39 @@ class Reference:
         out = out.reshape(heads, len(rows), v.shape[2]) / total
         return round_to(out, precision.out).swapaxes(0, 1), lse
 
+    def gradients(
+        self, dout: ArrayLike, q: ArrayLike, k: ArrayLike, v: ArrayLike, dlse: ArrayLike = 0.0, dtype: str = "float64"
+    ) -> tuple[Floats, Floats, Floats, Floats]:
+        """dq, dk, dv and dsinks. A plain implementation in `dtype` rounds each tensor that it makes to that."""
+        dout, q, k, v = (np.asarray(operand, np.float64).swapaxes(0, 1) for operand in (dout, q, k, v))
+        kv_heads, group = len(k), len(q) // len(k)
+        k, v = (np.repeat(operand, group, 0) for operand in (k, v))
+        scale = q.shape[2] ** -0.5 if self.scale is None else self.scale
+        ahead = np.arange(k.shape[1]) - (np.arange(q.shape[1])[:, None] + k.shape[1] - q.shape[1])
+
+        products = scale * q @ k.swapaxes(1, 2)
+        scores = np.where(self._visible(ahead), round_to(self._biased(products, ahead), dtype), -np.inf)
+        weights, total, lse = self._softmax(scores)
+        weights = round_to(weights / total, dtype)
+        out = round_to(weights @ v, dtype)
+        delta = (dout * out).sum(-1, keepdims=True) - np.asarray(dlse)[..., None]
+        dscores = round_to(weights * (round_to(dout @ v.swapaxes(1, 2), dtype) - delta), dtype)
+        dscores = round_to(dscores * self._derivative(products, ahead), dtype)
+
+        def for_keys(left: Floats, right: Floats) -> Floats:
+            each = round_to(left.swapaxes(1, 2) @ right, dtype)
+            return each.reshape(kv_heads, group, *each.shape[1:]).sum(1)
+
+        gradients = scale * dscores @ k, for_keys(scale * dscores, q), for_keys(weights, dout)
+        dq, dk, dv = (round_to(gradient, dtype).swapaxes(0, 1) for gradient in gradients)
+        sinks = np.asarray(-np.inf if self.sinks is None else self.sinks, np.float64).reshape(-1, 1)
+        shares = round_to(np.exp(sinks - np.where(np.isneginf(lse), 0.0, lse)), dtype)
+        return dq, dk, dv, -(shares * delta[..., 0]).sum(-1)
+
+    def _derivative(self, scores: Floats, ahead: NDArray[np.intp]) -> Floats:
+        """Of `_biased`."""
+        return 1 - np.tanh(scores / self.softcap) ** 2 if self.softcap else np.ones(())
+
     def _biased(self, scores: Floats, ahead: NDArray[np.intp]) -> Floats:
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)
@@ -104,6 +137,9 @@ class Reference:
         return weights, total, (peak + np.log(total))[..., 0]
 
 
-def allowed_error(exact: Floats, plain: Floats, dtype: str) -> float:
-    """Twice the largest error of the plain implementation, plus one unit in the last place of a `dtype` output."""
-    return float(2 * np.abs(plain - exact).max(initial=0.0) + ulp(np.abs(exact).max(initial=0.0), dtype))
+def allowed_error(exact: Floats, plain: Floats, dtype: str, times: int = 2) -> float:
+    """Twice the largest error of the plain implementation, plus one unit in the last place of a `dtype` output.
+
+    Gradients are allowed three `times` the error.
+    """
+    return float(times * np.abs(plain - exact).max(initial=0.0) + ulp(np.abs(exact).max(initial=0.0), dtype))

@@ -47,6 +47,13 @@ class Accumulator(Registers):
         self.columns = columns
         self.spans = [range(first, min(first + widest, columns)) for first in range(0, columns, widest)]
 
+    @classmethod
+    def blank(cls, columns: int) -> Accumulator:
+        """For a product that overwrites it. Nothing that these registers held before stays alive."""
+        blank = cls(columns)
+        blank.assign(ptx("", out=[Float32] * len(blank)))
+        return blank
+
     def read(self) -> list[list[Float32]]:
         return [[self[i + 2 * row + j] for i in range(0, len(self), 4) for j in (0, 1)] for row in (0, 1)]
 
@@ -74,6 +81,13 @@ class Fragment(Registers):
         text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
         chunks = [tile.chunk(row, step % 4 * 2 + (lane_index() >> 4), step // 4) for step in range(self.steps)]
         self.assign(word for chunk in chunks for word in ptx(text, chunk, out=[Int32] * 4))
+
+    def store(self, tile: Tile) -> None:
+        row = (thread_index() >> 5 & 3) * 16 + (lane_index() & 15)
+        for step in range(self.steps):
+            chunk = tile.chunk(row, step % 4 * 2 + (lane_index() >> 4), step // 4)
+            words = (self[4 * step + i] for i in range(4))
+            ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", chunk, *words)
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,11 @@ def wait(result: Accumulator, *, later: int = 0) -> None:
     """Waits for the product into `result`, after which `later` others were started."""
     ptx(f"wgmma.wait_group.sync.aligned {later};")
     _pin(result)
+
+
+def wait_for_older(*, later: int) -> None:
+    """Waits for all but the `later` latest products, so that their operands may be overwritten."""
+    ptx(f"wgmma.wait_group.sync.aligned {later};")
 
 
 def _pin(registers: Registers) -> None:

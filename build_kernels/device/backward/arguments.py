@@ -1,0 +1,54 @@
+"""The parameters of the backward kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutlass import Int32
+
+from build_kernels.device.backward.workspace import Batch, Workspace
+from build_kernels.device.masks import Window
+from build_kernels.device.memory import Table
+from build_kernels.device.results import Sinks
+from build_kernels.device.scores import Scoring
+from build_kernels.device.tma import TensorMap
+from build_kernels.device.tracing import Pointer
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What `prepare` and the passes both know of a call."""
+
+    batch: Batch
+    window: Window
+    workspace: Workspace
+    sinks: Sinks
+    heads: Int32
+    kv_heads: Int32
+    head_dim: Int32
+    value_dim: Int32
+
+
+@dataclass(frozen=True)
+class Order:
+    counter: Pointer
+    """Of this launch's tickets."""
+    section_tiles: Int32
+    most_awaited: Int32
+    """How many earlier additions to dQ a block waits for: the first, or all if the sum must be reproducible."""
+
+
+@dataclass(frozen=True)
+class PassArguments:
+    """A kernel adds an `Array` for each gradient that it gives."""
+
+    q: TensorMap
+    k: TensorMap
+    v: TensorMap
+    dout: TensorMap
+    shape: Shape
+    scoring: Scoring
+    order: Order
+    dsinks: Table
+    has_junk: Int32
+    """Whether there may be rows past a sequence's length, where TMA would not give zeros."""

@@ -1,0 +1,157 @@
+"""The gradients of attention, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+
+from fmha_runtime import catalog
+from tests.kernels.case import Case
+from tests.kernels.checker import cases, gpu, memcheck
+from tests.kernels.gradients import Problem, check
+from tests.kernels.mirror import same_bytes
+from tests.kernels.test_properties import prefill_options
+from tests.kernels.test_specializations import launched  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.usefixtures("device")
+
+SHIPPED = [k for k in catalog.Pack.read(catalog.shipped_folder()).kernels if k.spec.kind.startswith("backward")]
+DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+
+
+def at_every_dim(case, mark=lambda case: case):
+    return [mark(replace(case, dim=dim, value_dim=value_dim)) for dim, value_dim in DIMS]
+
+
+def same_bits(a, b):
+    return a.keys() == b.keys() and all(same_bytes(a[name], b[name]) for name in a)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [kernel.spec for kernel in SHIPPED if kernel.spec.kind == "backward"],
+    ids=lambda spec: f"{spec.dtype}-{spec.head_dim}-{spec.biased}",
+)
+def test_every_kernel(launched, spec):  # noqa: F811
+    """One sequence ends just past a tile on both sides, and another has rows that see no key."""
+    biases = {"softcap": 4.0, "alibi": True} if spec.biased else {}
+    case = Case((133, 9), (165, 3), 1, 1, spec.head_dim, spec.value_dim, spec.dtype, causal=True, **biases)
+    check(case, dlse=True)
+    wanted = [kernel for kernel in SHIPPED if replace(kernel.spec, kind="backward") == spec]
+    assert set(wanted) <= set(launched)
+    assert launched[0].spec.kind == "backward_prepare"
+    assert launched[0].spec.dtype == spec.dtype
+
+
+@cases(
+    memcheck(Case((70, 70), 300, heads=3, dim=128)),
+    memcheck(Case(300, 140, heads=4, kv_heads=2, causal=True)),
+    Case(400, 400, heads=1, dim=128, window=(70, 33)),
+    Case(300, 520, heads=1, window=(20, 0)),
+    Case(150, 290, heads=1, dim=256, window=(100, None)),
+    Case(1, 1, dim=8),
+    Case(50, 70, dim=72, value_dim=40, storage="sliced"),
+    Case(50, 70, dim=40, value_dim=104, storage="by_head"),
+    Case((50, 3), (70, 9), dim=200, value_dim=136, storage="sliced"),
+    Case(90, 90, dim=96, storage="fused", scale=-0.2),
+    Case(90, 140, heads=4, kv_heads=2, dim=128, alibi=True, window=(40, 40)),
+    *at_every_dim(Case((1031,) * 3, 1031, heads=6, kv_heads=6), gpu),
+    *at_every_dim(Case((1500, 77, 900), (1500, 700, 333), heads=8, kv_heads=2, causal=True, dtype="float16"), gpu),
+    *at_every_dim(Case(1500, 1700, heads=4, kv_heads=2, window=(300, 50), softcap=20.0, alibi=True), gpu),
+)
+def test_options(case):
+    check(case)
+
+
+@cases(
+    memcheck(Case((40, 0, 150), (90, 5, 0), heads=4, kv_heads=2, causal=True, sinks=(0.5, -3.0, 4.0))),
+    Case(70, 30, heads=3, dim=256, causal=True, sinks=(1.0, 100.0, 1e4)),
+    Case(20, 9, causal=True, sinks=(-np.inf, 0.0)),
+    gpu(Case((999,) * 5, 999, heads=16, kv_heads=2, window=(127, 0), sinks=(0.0, 3.0, 6.0))),
+)
+def test_sinks_and_the_gradient_of_lse(case):
+    check(case, dlse=True)
+
+
+def test_sinks_in_the_type_of_the_inputs():
+    problem = Problem.of(Case(30, 30, heads=3, sinks=(0.5, 2.0, -1.0)))
+    gradients = problem.check(sinks=problem.arguments["sinks"].astype(problem.arguments["q"].dtype))
+    assert gradients["dsinks"].dtype == gradients["dq"].dtype
+
+
+@cases(
+    memcheck(Case((0, 70, 40, 0), (138, 42, 40, 72), heads=2, dim=256)),
+    memcheck(Case((0, 1, 0, 1), (0, 3, 0, 5), heads=9, kv_heads=3, causal=True, scale=1.0)),
+    memcheck(Case((137, 49), (137, 49), causal=True, unowned=(0, 212))),
+    memcheck(Case((20, 9), (30, 9), dim=128, unowned=(70, 3))),
+    Case((20, 9), (30, 9), dim=256, unowned=(130, 3)),
+    Case(34, 1, heads=4, dim=128, causal=True),
+    Case(300, 20, heads=1, dim=192, value_dim=128, causal=True),
+    Case((0, 0), 5),
+    Case((5, 5), 0),
+    Case((0, 0), (0, 0), packed=True),
+    gpu(Case((0, 1208, 840, 0), (2538, 1742, 840, 3072), heads=4, dim=256)),
+    gpu(Case((137, 349), (137, 349), heads=16, kv_heads=16, causal=True, unowned=(0, 212))),
+)
+def test_what_nothing_attends_gets_zeros(case):
+    check(case)
+
+
+@cases(
+    memcheck(Case(9, (32, 140, 0), dim=128, capacity=300)),
+    Case((9, 70), (48, 96), dim=256, capacity=130, causal=True),
+    Case((70, 9), (130, 40), dim=64),
+)
+def test_junk_changes_no_bit(case):
+    clean, *dirty = (Problem.of(replace(case, junk=junk)) for junk in (0.0, np.nan, np.inf))
+    expected = clean.check(deterministic=True)
+    assert all(same_bits(problem.run(deterministic=True), expected) for problem in dirty)
+
+
+@pytest.mark.parametrize("cap", [1.0, 50.0])
+def test_softcap_on_large_scores(cap):
+    check(Case(130, 130, heads=1, dim=128, causal=True, softcap=cap, gain=8.0))
+
+
+def test_hugely_negative_scores():
+    """Keys past the end score zero, which against this LSE would weigh infinitely much."""
+    case = Case(1, 64, heads=16, dim=128)
+    (sequence,) = case.sequences()
+    sequence.q[...], sequence.k[...], sequence.k[0] = 1, -512, -480
+    problem = Problem.of(case, [sequence])
+    gradients = {name: array.astype(np.float32) for name, array in problem.run().items()}
+    np.testing.assert_allclose(gradients["dv"][0, 0, 0], problem.incoming[0][0][0].astype(np.float32).sum(0), 2**-7, 1e-3)
+    assert not gradients["dv"][0, 1:].any()
+    assert np.abs(gradients["dq"]).max() < 1e-2
+    assert np.abs(gradients["dk"]).max() < 1e-4
+
+
+@cases(
+    Case(70, 520, heads=1, dim=128),
+    *at_every_dim(Case((2000, 700), (2000, 1500), heads=8, kv_heads=4, causal=True, sinks=(1.0,)), gpu),
+    gpu(Case(300, 20000, heads=2, kv_heads=2, dim=128)),
+)
+def test_deterministic_gives_the_same_bits(device, case):
+    problem = Problem.of(case)
+    first = problem.check(deterministic=True)
+    for seed in range(1, 8 if device.is_gpu else 3):
+        device.seed = seed
+        assert same_bits(problem.run(deterministic=True), first)
+
+
+@pytest.mark.parametrize("boundaries", [(90, 10, 200, 5), (-7, 2**31 - 1, 0, 100), (0, 200, 0, 200)])
+@pytest.mark.memcheck
+def test_impossible_boundaries_neither_hang_nor_stray(boundaries):
+    """The results mean nothing, and `run` checks that no other byte changes."""
+    problem = Problem.of(Case((70, 70, 60), (70, 70, 60), dim=128, junk=0.0))
+    problem.run(cu_seqlens_q=np.int32(boundaries), cu_seqlens_k=np.int32(boundaries), deterministic=True)
+
+
+def test_random_options(device):
+    @settings(max_examples=60 if device.is_gpu else 8, phases=[Phase.generate])
+    @given(prefill_options(700 if device.is_gpu else 140))
+    def holds(drawn):
+        check(Case(**drawn), dlse=drawn["seed"] % 3 == 0, deterministic=drawn["seed"] % 2 == 0)
+
+    holds()
