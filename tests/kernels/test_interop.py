@@ -89,6 +89,31 @@ def test_jax_gives_the_same_bits(jax, options):
     np.testing.assert_equal((bits(out), np.asarray(lse)), through_pointers(host, **options))
 
 
+@OPTIONS
+def test_the_adapters_give_the_same_bits_and_gradients(torch, cupy, jax, options):
+    from fmha_runtime.jax import attention as jax_attention
+    from fmha_runtime.torch import attention as torch_attention
+
+    host, dout, mask = host_inputs(), host_inputs(1)[0], {"causal": options.get("causal", False)}
+
+    def by_core(place, fetch):
+        inputs = [place(x) for x in host]
+        out, lse = fmha.attention(*inputs, return_lse=True, **options)
+        gradients = fmha.attention_backward(place(dout), *inputs, out, lse, deterministic=True, **mask)
+        return [bits(fetch(x)) for x in (out, *gradients[:3])]
+
+    expected = by_core(DeviceArray.from_numpy, DeviceArray.numpy)
+    np.testing.assert_equal(by_core(cupy.asarray, cupy.asnumpy), expected)
+
+    leaves = [x.requires_grad_() for x in to_torch(torch, host)]
+    out = torch_attention(*leaves, deterministic=True, **options)
+    results = out.detach(), *torch.autograd.grad(out, leaves, to_torch(torch, [dout]))
+    np.testing.assert_equal([torch_bits(torch, x) for x in results], expected)
+
+    out, pull_back = jax.vjp(jax.jit(lambda *x: jax_attention(*x, deterministic=True, **options)), *host)
+    np.testing.assert_equal([bits(x) for x in (out, *pull_back(dout))], expected)
+
+
 def test_jax_waits_for_a_late_launch_and_keeps_its_inputs(jax, torch):
     host, negate = host_inputs(), jax.jit(lambda x: -x)
     expected, side = through_pointers(host)[0], torch.cuda.Stream()

@@ -1,0 +1,178 @@
+"""FlashAttention-3's functions, with its argument order, defaults and results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fmha_runtime.errors import ArgumentError
+from fmha_runtime.merge import merge_states
+from fmha_runtime.torch.flash import Append, Cache, attend, attend_to_cache, refuse
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Dense attention. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
+    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits)
+    return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over packed sequences. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
+    refuse(seqused_q=seqused_q, qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits)
+    options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_k=seqused_k)
+    options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`qkv` is (batch, seq, 3, heads, dim), or (batch, seq, heads + 2 * kv_heads, dim) with `num_heads_q`."""
+    refuse(attention_chunk=attention_chunk, sm_margin=sm_margin)
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.ndim == 4 and num_heads_q and (rest := qkv.shape[2] - num_heads_q) > 0 and rest % 2 == 0:
+        q, k, v = qkv.split((num_heads_q, rest // 2, rest // 2), 2)
+    else:
+        raise ArgumentError(
+            f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; "
+            "need (batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)"
+        )
+    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits=1)
+    return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the cache after `cache_seqlens`, then attends to it. Records no gradient.
+
+    With `return_softmax_lse` it returns `(out, lse, None, None)`; FlashAttention-3's last two are its scratch memory.
+    """
+    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
+    refuse(scheduler_metadata=scheduler_metadata)
+    results = attend_to_cache(
+        q,
+        Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table),
+        Append(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens),
+        **_options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits),
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
+        return_lse=return_softmax_lse,
+    )
+    return (*results, None, None) if return_softmax_lse else results
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Merges (splits, batch, seq, heads, dim) and (splits, batch, seq, heads) along their first axis."""
+    if out is None:
+        out = out_partial.new_empty(out_partial.shape[1:], dtype=out_dtype)
+    elif out_dtype not in (None, out.dtype):
+        raise ArgumentError(f"out has dtype {out.dtype}, and out_dtype is {out_dtype}; need them to agree")
+    out, lse = merge_states(out_partial.unbind(), lse_partial.mT.unbind(), out=out)
+    return out, lse.mT
+
+
+def _options(
+    scale: float | None, causal: bool, descales: Sequence[Any], window: Sequence[int], softcap: float, num_splits: int
+) -> dict[str, Any]:
+    options = {"scale": scale, "causal": causal, "window": window, "softcap": softcap, "num_splits": max(num_splits, 0)}
+    return options | dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
