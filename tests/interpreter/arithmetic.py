@@ -167,6 +167,14 @@ def _float(site, name, flushes, kind):
     )
 
 
+@decodes(r"(add|sub|mul)(?:\.rn)?\.f32x2")
+def _float_pair(site, name):
+    def paired(*sources):
+        return _FLOAT_FUNCTIONS[name](*(source.copy().view(np.float32) for source in sources)).view(np.uint64)
+
+    return site.lanewise(paired, "b64", "b64", "b64")
+
+
 @decodes(rf"cvt\.{ANY_INTEGER}\.{ANY_INTEGER}")
 @decodes(rf"cvt\.rn\.(f32)\.{ANY_INTEGER}")
 def _convert_integer(site, to, kind):

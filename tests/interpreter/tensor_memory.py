@@ -46,7 +46,8 @@ class Access:
             return earlier.state is not State.STARTED
         if self.warp is earlier.warp and self.kind == "accumulator":  # one thread's products are pipelined
             return True
-        return earlier.state is State.RELEASED and earlier.released_at < self.warp.fenced_at
+        fenced = earlier.released_at < self.warp.fenced_at or self.kind == "dealloc"  # which is synchronous
+        return earlier.state is State.RELEASED and fenced
 
 
 class TensorMemory:
