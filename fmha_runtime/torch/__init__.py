@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 
 from fmha_runtime import api
 from fmha_runtime.torch import operators
+from fmha_runtime.torch.operators import is_traced
 
 __all__ = ["attention"]
 
@@ -19,23 +21,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     With `deterministic`, or under `torch.use_deterministic_algorithms`, the gradients have the same bits on every run.
     `out`, `lse`, `workspace` and `stream` are for eager calls that record no gradient.
     """
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
         q, k, v, options = _autocast(q, k, v, options)
-    if torch.compiler.is_compiling() or _is_watched(q, k, v, options.get("sinks")):
-        return operators.call(q, k, v, deterministic, options)
-    return api.attention(q, k, v, **options)
-
-
-def _is_watched(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
-    """Whether autograd, a tracer or a tensor subclass has to see the call. If none does, it skips the dispatcher."""
-    if not type(q) is type(k) is type(v) is Tensor or q.is_meta:
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
-        return True
-    return bool(
-        torch.is_grad_enabled()
-        and (q.requires_grad or k.requires_grad or v.requires_grad or getattr(sinks, "requires_grad", False))
-    )
+    if is_traced(q, k, v):
+        run = operators.attention
+    elif is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or getattr(options.get("sinks"), "requires_grad", False)
+    ):
+        run = operators.EagerAttention.apply
+    else:
+        return api.attention(q, k, v, **options)
+    out, lse = run(*operators.arguments(q, k, v, deterministic=deterministic, **options))
+    return (out, lse) if options.get("return_lse") else out
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from fmha_runtime import api, backward
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
@@ -36,10 +38,16 @@ _BACKWARD = {**_SHARED, **dict.fromkeys(("dout", "out", "lse"), ("Tensor", None)
 _DIFFERENTIABLE = ("q", "k", "v", "sinks")
 
 
-def call(q: Tensor, k: Tensor, v: Tensor, deterministic: bool, options: Mapping[str, Any]) -> Any:
-    """Calls the forward operator with the options of `attention`."""
-    out, lse = attention(*arguments(q, k, v, deterministic=deterministic, **options))
-    return (out, lse) if options.get("return_lse") else out
+def is_traced(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a compiler, a mode or a tensor subclass has to see a call. If not, it is spared the dispatcher's cost."""
+    return bool(
+        is_dynamo_compiling()
+        or not type(q) is type(k) is type(v) is Tensor
+        or q.is_meta
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
 
 
 def arguments(q: Tensor, k: Tensor, v: Tensor, *, aux: Any = (), return_lse: bool = False, **given: Any) -> list[Any]:
@@ -79,11 +87,6 @@ def addressable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _operator(name: str, parameters: Mapping[str, tuple[str, Any]], results: str) -> Any:
-    listed = ", ".join(f"{kind} {parameter}" for parameter, (kind, _) in parameters.items())
-    return torch.library.custom_op(f"fmha_aot::{name}", mutates_args=(), schema=f"({listed}) -> {results}")
-
-
 def _keywords(parameters: Mapping[str, Any], values: Sequence[Any]) -> dict[str, Any]:
     """An operator's arguments as the core takes them."""
     keywords = {name: value for name, value in zip(parameters, values, strict=True) if value is not None}
@@ -92,14 +95,12 @@ def _keywords(parameters: Mapping[str, Any], values: Sequence[Any]) -> dict[str,
     return keywords
 
 
-@_operator("attention", _FORWARD, "(Tensor, Tensor)")
-def attention(*values: Any) -> Any:
+def _forward(*values: Any) -> Any:
     keywords = _keywords(_FORWARD, values)
     del keywords["deterministic"]
     return api.attention(**keywords, return_lse=True)
 
 
-@attention.register_fake
 def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     if q.ndim not in (3, 4):
         raise ArgumentError(f"q has shape {tuple(q.shape)}; need (batch, seq, heads, dim) or (tokens, heads, dim)")
@@ -108,8 +109,7 @@ def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor,
     return out, q.new_empty((*batch, heads, tokens), dtype=torch.float32)
 
 
-@_operator("attention_backward", _BACKWARD, "(Tensor, Tensor, Tensor, Tensor)")
-def attention_backward(*values: Any) -> tuple[Tensor, ...]:
+def _backward(*values: Any) -> tuple[Tensor, ...]:
     """The gradient of absent sinks is empty."""
     keywords = _keywords(_BACKWARD, values)
     keywords["dout"] = addressable(keywords["dout"])  # autograd chooses its strides: those of a sum's are all 0
@@ -118,7 +118,6 @@ def attention_backward(*values: Any) -> tuple[Tensor, ...]:
     return dq, dk, dv, dq.new_empty(0) if dsinks is None else dsinks
 
 
-@attention_backward.register_fake
 def _gradient_shapes(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (q, k, v, sinks))
 
@@ -136,8 +135,33 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     if kept["page_table"] is not None:
         raise ArgumentError("a call with page_table has no backward pass; run it under torch.no_grad()")
     kept.update(dout=torch.zeros_like(kept["out"]) if dout is None else dout, dlse=dlse)
-    gradients = dict(zip(_DIFFERENTIABLE, attention_backward(*(kept[name] for name in _BACKWARD)), strict=True))
+    run = (
+        attention_backward if torch.is_grad_enabled() or is_traced(kept["q"], kept["out"], kept["dout"]) else _backward
+    )
+    gradients = dict(zip(_DIFFERENTIABLE, run(*(kept[name] for name in _BACKWARD)), strict=True))
     return tuple(None if kept[name] is None else gradients.get(name) for name in _FORWARD)
 
 
+class EagerAttention(torch.autograd.Function):
+    """The forward operator and its gradient rule, for a call that only autograd has to see."""
+
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> Any:
+        results = _forward(*values)
+        _remember(ctx, values, results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+def _operator(name: str, parameters: Mapping[str, tuple[str, Any]], results: int, run: Any, shapes: Any) -> Any:
+    listed = ", ".join(f"{kind} {parameter}" for parameter, (kind, _) in parameters.items())
+    schema = f"({listed}) -> ({', '.join(['Tensor'] * results)})"
+    operator = torch.library.custom_op(f"fmha_aot::{name}", run, mutates_args=(), schema=schema)
+    operator.register_fake(shapes)
+    return operator
+
+
+attention = _operator("attention", _FORWARD, 2, _forward, _attention_shapes)
+attention_backward = _operator("attention_backward", _BACKWARD, 4, _backward, _gradient_shapes)
 attention.register_autograd(_differentiate, setup_context=_remember)

@@ -9,7 +9,7 @@ pytest.importorskip("torch")
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fmha_runtime as fmha
 from fmha_runtime import backward
@@ -73,8 +73,8 @@ def test_sinks_alone_can_need_a_gradient(torch_device, qkv):
     assert sinks.grad.dtype == torch.bfloat16 and (sinks.grad > 0).all()
 
 
-def test_a_call_with_no_gradient_skips_the_dispatcher(qkv, monkeypatch):
-    monkeypatch.delattr(operators, "call")
+def test_a_call_with_no_gradient_goes_straight_to_the_core(qkv, monkeypatch):
+    monkeypatch.delattr(operators, "arguments")
     assert_same(attention(*qkv, causal=True), fmha.attention(*qkv, causal=True))
     with torch.no_grad():
         out = torch.empty_like(qkv[0])
@@ -143,10 +143,15 @@ def test_autocast(torch_device, qkv, compiles):
     assert_same(got[0], fmha.attention(*(x.detach().half() for x in qkv), sinks=inputs[3].detach().float()))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(leaves, reentrant):
+SAVING = partial(create_selective_checkpoint_contexts, [torch.ops.fmha_aot.attention.default])
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_reentrant": True}, {"use_reentrant": False}, {"use_reentrant": False, "context_fn": SAVING}]
+)
+def test_checkpointing(leaves, options):
     layer = partial(attention, causal=True, deterministic=True)
-    checkpoint(layer, *leaves, use_reentrant=reentrant).float().square().sum().backward()
+    checkpoint(layer, *leaves, **options).float().square().sum().backward()
     assert_same([x.grad for x in leaves], gradients(layer, leaves)[1:])
 
 

@@ -32,8 +32,9 @@ DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 64}
 CONFIGS = {
     "llama": {**DECODER, "num_hidden_layers": 1},
     "gemma2": {**DECODER, "sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
-    # Every token goes to every expert, so that rounding flips no choice.
-    "gpt_oss": {**DECODER, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # Every token goes to every expert, so that rounding flips no choice. Eight heads give the sinks' errors a sample.
+    "gpt_oss": DECODER
+    | {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2, "num_attention_heads": 8},
     "modernbert": {**SIZES, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
 }
 DECODERS = pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
@@ -59,7 +60,7 @@ def models(family, device):
             model.load_state_dict(built[0].state_dict())
         for name, parameter in model.named_parameters():
             if name.endswith("sinks"):
-                parameter.data.copy_(torch.tensor([3.0, 1.0]))
+                parameter.data.copy_(torch.linspace(0, 4, 8))
         built.append(model.to(device).eval())
     return built
 
@@ -133,7 +134,10 @@ def test_several_tokens_after_a_cache(torch_device, kind, holes):
 def training_step(model, **inputs):
     loss = model(**inputs, use_cache=False).loss
     names, parameters = zip(*model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    gradients = dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    # The largest error of a few numbers is mostly luck, so they are judged together.
+    few = [gradients.pop(name) for name in names if gradients[name].numel() <= 8]
+    return gradients | ({"sinks and routers' biases": torch.cat(few)} if few else {})
 
 
 @pytest.mark.parametrize(
