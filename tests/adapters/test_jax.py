@@ -129,9 +129,10 @@ def test_a_step_that_xla_replays_follows_its_inputs():
     """Enough work in a row for XLA to record it in a CUDA graph."""
 
     def layers(x, lengths):
+        q = x
         for splits in (None, 2) * 4:
-            x = attention(x, x, -x, seqlens_k=lengths, causal=True, num_splits=splits, deterministic=True) + x
-        return x
+            q = attention(q, x, -x, seqlens_k=lengths, causal=True, num_splits=splits, deterministic=True)
+        return q
 
     def step(x, lengths):
         out, pull_back = jax.vjp(partial(layers, lengths=lengths), x)
