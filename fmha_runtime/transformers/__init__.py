@@ -33,7 +33,7 @@ def attention(
     """The attention function. Inputs are (batch, heads, seq, dim), and the output is (batch, seq, heads, dim)."""
     for name in _LACKING:
         if isinstance(given.get(name), Tensor) or given.get(name):
-            raise ArgumentError(f"the model asks for {name}, which fmha_aot does not have; use another implementation")
+            raise ArgumentError(f"the model asks for {name}, which fmha_aot lacks; turn it off, or use eager attention")
     mask = _mask(module, attention_mask, given)
     dtype = _half_dtype(module, value)
     q, k, v = (x.to(dtype).transpose(1, 2) for x in (query, key, value))

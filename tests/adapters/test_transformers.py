@@ -9,11 +9,14 @@ pytest.importorskip("torch")
 
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import masking_utils
 
 import fmha_runtime as fmha
 import fmha_runtime.transformers
-from tests.adapters.plain import assert_accurate
+from tests.adapters.plain import assert_accurate, normal
 
 fmha_runtime.transformers.register()
 
@@ -181,17 +184,31 @@ def test_packed_sequences_do_not_see_each_other(torch_device, told_by):
     assert_accurate(ours(ids, **inputs).logits, *apart, "logits")
 
 
-@pytest.mark.parametrize("padding", ["left", "right"])
-def test_chunked_attention(torch_device, padding):
-    """As Llama 4 has it."""
-    config = transformers.LlamaConfig(attention_chunk_size=5)
-    q, k, v = torch.randn(3, 2, 1, 18, 64, generator=torch.Generator().manual_seed(0)).to(torch_device, torch.bfloat16)
-    mask, masks = torch.tensor(PADDINGS[padding], device=torch_device), []
+MAKERS = [
+    masking_utils.create_causal_mask,
+    masking_utils.create_sliding_window_causal_mask,
+    masking_utils.create_chunked_causal_mask,
+    masking_utils.create_bidirectional_mask,
+    masking_utils.create_bidirectional_sliding_window_mask,
+]
+
+
+@pytest.mark.parametrize("make", MAKERS)
+@settings(max_examples=6)
+@given(length=st.integers(1, 20), reach=st.integers(1, 8), pads=st.lists(st.integers(0, 7), min_size=4, max_size=4))
+def test_each_kind_of_mask_means_what_it_does_to_sdpa(torch_device, make, length, reach, pads):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(attention_chunk_size=reach, sliding_window=reach)
+    q, k, v = normal(torch_device, 3, 2, 1, length, 64)
+    slots, (left, right) = torch.arange(length, device=torch_device), q.new_tensor(pads).view(2, 2, 1)
+    is_token, masks = (slots >= left) & (slots < length - right), []
     for config._attn_implementation in ("fmha_aot", "sdpa"):
-        masks.append(masking_utils.create_chunked_causal_mask(config, q[:, 0], mask, None))
+        masks.append(make(config, q[:, 0], is_token, None))
     out, _ = fmha_runtime.transformers.attention(torch.nn.Module(), q, k, v, masks[0])
-    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float(), masks[1])
-    torch.testing.assert_close(out[mask == 1].float(), expected.transpose(1, 2)[mask == 1], rtol=0, atol=2e-2)
+    is_causal = masks[1] is None and "causal" in make.__name__
+    expected = scaled_dot_product_attention(q.float(), k.float(), v.float(), masks[1], is_causal=is_causal)
+    assert out.isfinite().all()
+    torch.testing.assert_close(out[is_token].float(), expected.transpose(1, 2)[is_token], rtol=1e-2, atol=1e-2)
 
 
 def test_a_layer_with_no_mask_and_widened_inputs(torch_device):
