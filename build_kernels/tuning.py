@@ -13,6 +13,7 @@ FP8 = "float8_e4m3fn"
 HALVES = ("bfloat16", "float16")
 SHARED_BYTES = 227 * 1024
 MLA = (576, 512)
+PAIRED, OVERLAPPED, EAGER = ORDERS = "paired", "overlapped", "eager"
 
 
 def require(condition: bool, complaint: str) -> None:
@@ -54,6 +55,9 @@ class ForwardTuning:
     wide_stages: int = 2
     """Of each widened copy of an fp8 cache."""
     q_in_registers: bool = False
+    order: str = PAIRED
+    late: bool = False
+    staged: bool = False
     helper_registers: int = 40
 
     def slices(self, spec: Spec) -> int:

@@ -196,11 +196,18 @@ def _config(step: Step) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = step.kernel.threads, 1, 1
     config.sharedMemBytes = step.kernel.shared_bytes
+    attributes = []
     if step.kernel.waits_for_predecessor:
         overlap = cu.CUlaunchAttribute()
         overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [overlap], 1
+        attributes.append(overlap)
+    if step.kernel.cluster > 1:
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = step.kernel.cluster, 1, 1
+        attributes.append(cluster)
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

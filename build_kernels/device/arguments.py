@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
+from build_kernels.device.arithmetic import Divisor
 from build_kernels.device.masks import Window
 from build_kernels.device.results import Results, Sinks
 from build_kernels.device.scores import Scoring
@@ -22,7 +23,7 @@ class Cache:
     page_table: Pointer
     """Null unless paged."""
     table_stride: Int32
-    page_size: Int32
+    page_size: Divisor
     copy_rows: Int32
     """Rows in one copy from a page. It divides both the page and the tile, and is 1 if there are no pages."""
     has_junk: Int32

@@ -1,9 +1,10 @@
-"""Float arithmetic and conversions, each one instruction."""
+"""Arithmetic and conversions in as few instructions as there can be."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from cutlass import Float32, Int32
 
@@ -33,6 +34,21 @@ fmax = _instruction("max")
 """Ignores a NaN."""
 product = _instruction("mul.rn")
 """Rounded, and never fused with a later addition."""
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """`value`, made ready by the host for dividing numbers from 0 to below 2^30."""
+
+    value: Int32
+    multiplier: Int32
+    shift: Int32
+
+    def quotient(self, number: Int32) -> Int32:
+        return ptx("mul.hi.u32 $0, $1, $2;", number << 2, self.multiplier, out=Int32, pure=True) >> self.shift
+
+    def remainder(self, number: Int32) -> Int32:
+        return number - self.quotient(number) * self.value
 
 
 def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value], chains: int = 2) -> Value:

@@ -10,7 +10,7 @@ from build_kernels.device.arguments import Cache
 from build_kernels.device.memory import element, load
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal
 from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
-from build_kernels.device.threads import WARP, elected, lane_index, sync_warp
+from build_kernels.device.threads import WARP, elected, from_lane, lane_index, sync_warp
 from build_kernels.device.tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from build_kernels.device.tracing import Value, Variable, either, loop, maximum, when, where
 from build_kernels.device.work import Packing, Queue, Work
@@ -93,10 +93,15 @@ def fetch(
 
     def paged() -> None:
         mine = Variable(_first_page(cache, work, first_key, tile.rows) if page is None else page)
-        for row in loop(lane_index() * cache.copy_rows, tile.rows, WARP * cache.copy_rows):
-            source.load(tile, (work.kv_head, (first_key + row) % cache.page_size, mine.value), barrier, row)
-            mine.value = _page(cache, work, first_key, row + WARP * cache.copy_rows, tile.rows)
-        sync_warp()
+        lane = Variable(0)
+        for row in loop(0, tile.rows, cache.copy_rows):
+            with when(lane.value == WARP, rare=True):
+                mine.value = _page(cache, work, first_key, row + lane_index() * cache.copy_rows, tile.rows)
+                lane.value = 0
+            place = work.kv_head, cache.page_size.remainder(first_key + row), from_lane(mine.value, lane.value)
+            with when(elected()):
+                source.load(tile, place, barrier, row)
+            lane.value += 1
 
     barrier.expect(tile.bytes)
     either(cache.page_table == 0, contiguous, paged)
@@ -110,5 +115,5 @@ def _page(cache: Cache, work: Work, first_key: Int32, row: Int32, rows: int) -> 
     page, key = Variable(NO_PAGE), first_key + row
     with when((row < rows) & (key < work.length)):
         pages = element(cache.page_table, work.sequence, cache.table_stride)
-        page.value = load(element(pages, key // cache.page_size))
+        page.value = load(element(pages, cache.page_size.quotient(key)))
     return page.value

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -17,6 +18,8 @@ from build_kernels.device.tracing import Pointer, Value, Variable, either, ptx, 
 from build_kernels.device.work import Place, Work
 
 STORE_WORDS = 4
+Trade: TypeAlias = Callable[[Sequence[Int32]], list[Int32]]
+"""Does what `transpose` does."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Writer:
     places: Sequence[Place]
     columns: Columns
     first_column: Value
+    trade: Trade = transpose
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
@@ -101,7 +105,9 @@ class Writer:
 
         def whole() -> None:
             for r, place in enumerate(self.places):
-                self._write_rounded(_address(self.results.out, work, place), normalised(r), _owned(work, place))
+                address = _address(self.results.out, work, place) + Int64(2 * self.first_column)
+                width = where(_owned(work, place), self.results.value_dim - self.first_column, 0)
+                store_row(address, pack(normalised(r), self.dtype), width, self.columns, self.trade)
 
         def partial() -> None:
             for r, place in enumerate(self.places):
@@ -109,18 +115,6 @@ class Writer:
                     self._write_partial(self._partial_row(work, place), normalised(r))
 
         either(work.partial < 0, whole, partial)
-
-    def _write_rounded(self, address: Pointer, row: Sequence[Float32], owned: Boolean) -> None:
-        """The lanes of a row first trade words, so that each stores a run of them."""
-        n, period = STORE_WORDS, self.columns.period
-        lanes = min(period // 2, n)
-        lane = thread_index() & (lanes - 1)
-        first = self.first_column + self.columns.first + lane * (period - 2)
-        address, width = address + Int64(2 * first), where(owned, self.results.value_dim - first, 0)
-        words = pack(row, self.dtype)
-        for i in range(0, len(words), n):
-            run = (words[i : i + n] + words[:n])[:n]
-            store(address + 2 * i * period, transpose(run) if lanes > 1 else run, only_if=width > i * period)
 
     def _write_partial(self, index: Int32, row: Sequence[Float32]) -> None:
         first, dim = self.first_column + self.columns.first, self.results.value_dim
@@ -130,6 +124,17 @@ class Writer:
 
     def _partial_row(self, work: Work, place: Place) -> Int32:
         return work.partial + place.token * self.results.partials.token_rows + place.head
+
+
+def store_row(address: Pointer, words: Sequence[Int32], width: Int32, columns: Columns, trade: Trade = transpose) -> None:
+    """Stores a thread's 16-bit values, up to column `width`. The lanes of a row `trade` words, to store runs of them."""
+    n, period = STORE_WORDS, columns.period
+    lanes = min(period // 2, n)
+    first = columns.first + (thread_index() & (lanes - 1)) * (period - 2)
+    address, width = address + Int64(2 * first), width - first
+    runs = {i * period: [*words[i : i + n], *words[:n]][:n] for i in range(0, len(words), n)}
+    for column, run in [(column, trade(run) if lanes > 1 else run) for column, run in runs.items()]:
+        store(address + 2 * column, run, only_if=width > column)
 
 
 def _owned(work: Work, place: Place) -> Boolean:

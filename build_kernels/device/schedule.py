@@ -55,6 +55,16 @@ class Unit:
     tokens: Int32
 
 
+def in_sections(ticket: Int32, slabs: Int32, tiles: Int32, section_tiles: Int32) -> tuple[Int32, Int32]:
+    """A ticket's slab and tile. The odd section comes first, so that the last is whole and ends in many short tiles."""
+    width = minimum(ceil_div(section_tiles, tiles), slabs)
+    missing = (width - slabs % width) % width
+    first = maximum((ticket // tiles + missing) // width * width - missing, 0)
+    width = where(first == 0, width - missing, width)
+    within = ticket - first * tiles
+    return first + within % width, tiles - 1 - within // width
+
+
 class Scheduler:
     """The blocks of a `cluster` count as one. Other warps touch global memory only for work that it has queued."""
 
@@ -93,7 +103,7 @@ class Scheduler:
             index.value, start = walk.find(ticket.value)
             with when(index.value < sequences.count):
                 tiles = self._query_tiles(sequences[index.value])
-                slab.value, tile.value = self._in_sections(ticket.value - start, slabs, tiles)
+                slab.value, tile.value = in_sections(ticket.value - start, slabs, tiles, order.section_tiles)
 
         def dense() -> None:
             overall, tile.value = self._dense_ticket(ticket.value, half.value, sequences.batch * slabs)
@@ -131,18 +141,9 @@ class Scheduler:
             tile.value = where(half == 0, tiles - 1 - ticket % tiles, ticket % tiles)
         with when((ticket >= pairs) & (ticket + pairs < slabs * tiles)):
             paired = 2 * (pairs // tiles)
-            slab.value, tile.value = self._in_sections(ticket - pairs, slabs - paired, tiles)
+            slab.value, tile.value = in_sections(ticket - pairs, slabs - paired, tiles, self._order.section_tiles)
             slab.value += paired
         return slab.value, tile.value
-
-    def _in_sections(self, ticket: Int32, slabs: Int32, tiles: Int32) -> tuple[Int32, Int32]:
-        """The odd section comes first, so that the last is a whole one and ends in many short tiles."""
-        width = minimum(ceil_div(self._order.section_tiles, tiles), slabs)
-        missing = (width - slabs % width) % width
-        first = maximum((ticket // tiles + missing) // width * width - missing, 0)
-        width = where(first == 0, width - missing, width)
-        within = ticket - first * tiles
-        return first + within % width, tiles - 1 - within // width
 
     def _put_split(self, unit: Unit, piece: Int32, ticket: Int32) -> Boolean:
         """Queues one of a unit's `splits` pieces, unless it has too few keys to have that one."""

@@ -80,9 +80,13 @@ class Softmax:
             self._weigh_exactly()
         self._total.assign(map(operator.add, self._total, self._sum))
 
-    def follow(self, rescale: Callable[[Sequence[Float32]], None]) -> None:
-        """As `update`, but each reference becomes the running maximum, so that no weight is above one."""
-        rescale(self._move([Boolean(True) for _ in self._rows]))
+    def follow(self, rescale: Callable[[Sequence[Float32]], None], slack: float) -> None:
+        """As `update`, for threads that cannot keep their scores beside their weights: it finds the maximum first.
+
+        A reference moves when a weight would pass `2**slack`. `rescale` is always called, before the weights are made.
+        """
+        gaps = [(peak - self._reference[r]) * self._scale.value for r, peak in enumerate(self._peaks())]
+        rescale(self._move([gap > slack for gap in gaps]))
         self._weigh_exactly()
         self._total.assign(map(operator.add, self._total, self._sum))
 

@@ -114,10 +114,7 @@ class Evaluation:
 
 
 def _floor_divide(a: Int32, b: Int32) -> Int32:
-    """Rounds down, as Python does. The hardware rounds towards zero."""
-    b = where(b == 0, 1, b)
-    quotient = a // b
-    return quotient - where((quotient * b != a) & ((a ^ b) < 0), 1, 0)
+    return a // where(b == 0, 1, b)
 
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from cutlass import Boolean, Float32, Int32
 
-from build_kernels.device.memory import Record, store
+from build_kernels.device.memory import Record, load, store
 from build_kernels.device.pipeline import Cursor, Ring, Signal, Stage
 from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import sync_warp, uniform
@@ -74,12 +75,14 @@ class Work(Record):
 class Queue:
     DEPTH = 4
 
-    def __init__(self, memory: SharedMemory, readers: int) -> None:
-        self.ring = Ring(memory, self.DEPTH, Work.size(), readers=readers)
+    def __init__(self, memory: SharedMemory, readers: int, record: type[Record] = Work) -> None:
+        """A record's first word is its count of tiles."""
+        self._record = record
+        self.ring = Ring(memory, self.DEPTH, record.size(), readers=readers)
         self.running_low = Signal(memory)
         """Given once for each piece of work, shortly before its last keys are fetched."""
 
-    def put(self, cursor: Cursor, work: Work) -> None:
+    def put(self, cursor: Cursor, work: Record) -> None:
         stage = cursor.next_free()
         work.write(stage.address)
         _hand_over(stage)
@@ -91,14 +94,14 @@ class Queue:
 
     def take(self, cursor: Cursor) -> Int32:
         """Waits for the next work and returns its count of tiles."""
-        return uniform(Work.read(cursor.next_full().address).tiles)
+        return uniform(load(cursor.next_full().address))
 
-    def __iter__(self) -> Iterator[tuple[Work, Int32]]:
+    def __iter__(self) -> Iterator[tuple[Any, Int32]]:
         """A loop on the GPU over each piece of work and its count of tiles."""
         cursor = Cursor(self.ring)
         tiles = Variable(self.take(cursor))
         with repeat(lambda: tiles.value > 0):
-            yield Work.read(cursor.latest.address), tiles.value
+            yield self._record.read(cursor.latest.address), tiles.value
             cursor.latest.free.arrive()
             tiles.value = self.take(cursor)
 

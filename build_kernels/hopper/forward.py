@@ -12,6 +12,7 @@ groups use the tensor cores. Steps run on across pieces of work: one piece is wr
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -24,15 +25,15 @@ from build_kernels.device.results import Writer
 from build_kernels.device.schedule import Scheduler
 from build_kernels.device.scorer import Scorer
 from build_kernels.device.scores import Held
-from build_kernels.device.shared import SharedMemory, Tile
+from build_kernels.device.shared import SharedMemory, Tile, Transposer
 from build_kernels.device.softmax import Softmax
-from build_kernels.device.threads import WARPGROUP, Role, run_roles
+from build_kernels.device.threads import WARPGROUP, Role, run_roles, transpose
 from build_kernels.device.tracing import Value, Variable, either, loop, repeat, when
 from build_kernels.device.variants import Custom
 from build_kernels.device.widen import Widener
 from build_kernels.device.work import Queue, Work
 from build_kernels.hopper import wgmma
-from build_kernels.tuning import ForwardTuning, forward_types
+from build_kernels.tuning import EAGER, OVERLAPPED, PAIRED, ForwardTuning, forward_types
 from fmha_runtime.manifest import Spec
 
 
@@ -56,6 +57,7 @@ class Kernel:
             self.v_loader, self.values = self._feed(spec.value_dim, self.types.weights, clears=True)
         self.threads = WARPGROUP * (1 + bool(self.wideners) + self.groups)
         self.queue = Queue(memory, readers=self.threads // 32 - (1 if self.slices == 1 else 2))
+        self.trade = Transposer(memory, 4 * self.groups) if tuning.staged else transpose
         self.shared_bytes = memory.bytes
         self.tiles = {"q": query_tile, "k": self.k_loader.tile, "v": self.v_loader.tile}
 
@@ -98,24 +100,27 @@ class Group:
     """A warpgroup that computes."""
 
     def __init__(self, kernel: Kernel, arguments: ForwardArguments, custom: Custom | None, group: Int32) -> None:
-        self.kernel, spec = kernel, kernel.spec
+        self.kernel, spec, self.order = kernel, kernel.spec, kernel.tuning.order
         row_group, self.slice = (group, 0) if kernel.slices == 1 else (group // kernel.slices, group % kernel.slices)
-        self.turns = Turns(group, kernel.groups)
+        self.turns = Turns(group, 1 if self.order == EAGER else kernel.groups)
         self.queue = Cursor(kernel.queue.ring)
         self.q_ring = Cursor(kernel.q_loader.ring, row_group)
         self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
         self.queries = wgmma.Fragment(spec.head_dim, spec.dtype) if kernel.tuning.q_in_registers else None
         self.scores = wgmma.Accumulator(kernel.tile_k)
         self.weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
+        self.next_weights = self.weights
+        if self.order == OVERLAPPED:
+            self.next_weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
         self.output = wgmma.Accumulator(spec.value_dim // kernel.slices, widest=256 if kernel.threads < 512 else 128)
-        self.tiles = Variable(0)
+        self.tiles, self.zero = Variable(0), arguments.packing.heads >> 31
 
         places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
         held = Held(self.scores, places, wgmma.thread_columns())
         self.scorer = Scorer(held, spec, arguments, custom, row_group, kernel.tile_k)
-        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.weights.write)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.next_weights.write)
         first_column = self.slice * self.output.columns
-        self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column)
+        self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column, kernel.trade)
 
     def run(self) -> None:
         tiles = self.tiles
@@ -124,35 +129,70 @@ class Group:
             self.take_queries()
             self.start_scores()
             self.first_softmax()
+            self.keep_weights()
         with repeat(lambda: tiles.value > 0):
             for tile in loop(1, tiles.value):
-                with self.turns.mine():
-                    self.start_output(accumulate=tile > 1)
-                    self.start_scores()
-                self.await_output(later=1)
-                self.await_scores(tile)
-                self.softmax.update(self.output.scale)
+                self.step(tile)
             done, accumulate = self.queue.latest, tiles.value > 1
-            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
             tiles.value = self.kernel.queue.take(self.queue)
-            finish = partial(self.finish, done, accumulate, factors)
+            finish = partial(self.finish, done, accumulate)
             either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
 
-    def finish(self, done: Stage, accumulate: Value, factors: list[Value], *, more: bool) -> None:
-        """The last product of one piece of work and, if there is `more`, the first tile of the next."""
-        if more and self.queries:
-            self.take_queries()
+    def step(self, tile: Value) -> None:
+        def rescale(factors: Sequence[Value]) -> None:
+            if self.order == OVERLAPPED:
+                wgmma.wait(self.output)
+            self.output.scale(factors)
+
+        self.start(tile > 1, self.start_scores)
+        if self.order == PAIRED:
+            self.await_output(later=1)
+        self.await_scores(tile, later=int(self.order == OVERLAPPED))
+        self.softmax.update(rescale)
+        if self.order == OVERLAPPED:
+            self.await_output(later=0)
+            self.keep_weights()
+
+    def start(self, accumulate: Value, start_scores: Callable[[], None]) -> None:
         with self.turns.mine():
+            if self.order == OVERLAPPED:
+                start_scores()
             self.start_output(accumulate)
+            if self.order == EAGER:
+                self.await_output(later=0)
+            if self.order != OVERLAPPED:
+                start_scores()
+
+    def keep_weights(self) -> None:
+        if self.order == OVERLAPPED:
+            self.weights.assign(word ^ self.zero for word in self.next_weights)
+
+    def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
+        """The last product of one piece of work and, if there is `more`, the first tile of the next."""
+
+        def start_scores() -> None:
             if more and not self.queries:
                 self.take_queries()
             if more:
                 self.start_scores()
-        self.await_output(later=int(more))
+
+        if more and self.queries:
+            self.take_queries()
+        if not self.kernel.tuning.late:
+            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
+        self.start(accumulate, start_scores)
+        if self.kernel.tuning.late:
+            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
+        if more and self.order == OVERLAPPED:
+            self.first_softmax(later=1)
+        if self.order != EAGER:
+            self.await_output(later=int(more and self.order == PAIRED))
         self.writer.write(Work.read(done.address), self.output.read(), factors)
         done.free.arrive()
-        if more:
+        if more and self.order != OVERLAPPED:
             self.first_softmax()
+        if more:
+            self.keep_weights()
 
     def work(self) -> Work:
         return Work.read(self.queue.latest.address)
@@ -167,18 +207,18 @@ class Group:
         queries = self.queries or wgmma.Operand(self.kernel.q_loader.tile.at(self.q_ring.latest.address))
         wgmma.multiply(self.scores, queries, wgmma.Operand(keys))
 
-    def await_scores(self, tile: Value) -> None:
+    def await_scores(self, tile: Value, later: int = 0) -> None:
         self.scorer.fetch(self.work, tile)
-        wgmma.wait(self.scores)
+        wgmma.wait(self.scores, later=later)
         if self.kernel.keys is not self.kernel.values:
             self.k_ring.latest.free.arrive()
         if not self.queries:
             self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
         self.scorer.apply(self.work, tile)
 
-    def first_softmax(self) -> None:
+    def first_softmax(self, later: int = 0) -> None:
         scale = self.scorer.begin(self.work())
-        self.await_scores(0)
+        self.await_scores(0, later)
         if self.queries:  # no sooner: an arrival does not wait for loads whose results are unused so far
             self.q_ring.latest.free.arrive()
         self.softmax.begin(scale)

@@ -21,6 +21,11 @@ def nested(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:
     return {f"{prefix}.{name}": value for name, value in arguments.items()}
 
 
+def divisor(value: int) -> Arguments:
+    shift = (value - 1).bit_length()
+    return {"value": value, "multiplier": ceil_div(1 << (30 + shift), value), "shift": shift}
+
+
 def _strided(operands: Mapping[str, Layout], name: str, axes: Mapping[str, int]) -> Arguments:
     layout = operands.get(name)
     strides = {axis: layout.strides[i] * ITEM_BYTES[layout.dtype] if layout else 0 for axis, i in axes.items()}

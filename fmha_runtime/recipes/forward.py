@@ -95,6 +95,7 @@ def _inputs(tiling: Tiling) -> Arguments:
         "cache.page_table": Address("page_table"),
         "cache.table_stride": 4 * pages.strides[0] if pages else 0,
         "cache.page_size": page_size,
+        **nested("cache.page_size", common.divisor(max(page_size, 1))),
         "cache.copy_rows": copy_rows,
         "cache.read_once": int(tiling.query_tiles == 1 and tiling.heads == group_size(problem)),
         "cache.has_junk": int(has_key_lengths(problem) or not operands["k"].size),
