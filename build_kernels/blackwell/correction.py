@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32
 
 from build_kernels.blackwell.buffers import Arguments, Buffers, thread_row
 from build_kernels.blackwell.pipelines import End
-from build_kernels.blackwell.tensor_memory import BURST, Region, await_stores
+from build_kernels.blackwell.tensor_memory import BURST, Region
 from build_kernels.blackwell.tuning import NOTE_BYTES
 from build_kernels.blackwell.weights import store_row
 from build_kernels.device.arithmetic import pack, product
@@ -59,7 +59,6 @@ class Correction:
             for first in loop(0, self._output.columns, BURST):
                 part = self._output.part(first, BURST)
                 part.store([value * factor for value in part.load()])
-            await_stores()
 
     def finish(self, work: Work) -> None:
         """The sink joins the row's maximum here; one factor then normalises, makes room for it, and descales V."""

@@ -149,7 +149,7 @@ class Group:
         self._row, row_group = Row(kernel.tile_k), buffers.row_group(group)
         held = Held(self._row, [arguments.packing.place(row_group, thread_row())], WHOLE_ROW)
         self._scorer = Scorer(held, kernel.spec, arguments, custom, row_group, kernel.tile_k)
-        self._softmax = _Softmax(self._row, 1, 1, self._put)
+        self._softmax = Softmax(self._row, 1, 1, self._put)
 
     def run(self) -> None:
         softmax, slack = self._softmax, self._buffers.weights.slack
@@ -174,11 +174,3 @@ class Group:
     def _note(self, numbers: Sequence[Float32]) -> None:
         with self._notes.stage() as stage:
             store(stage.address + thread_row() * NOTE_BYTES, numbers)
-
-
-class _Softmax(Softmax):
-    def follow(self, rescale, slack):
-        gaps = [(peak - self._reference[r]) * self._scale.value for r, peak in enumerate(self._peaks())]
-        rescale(self._move([gap > slack for gap in gaps]))
-        self._weigh_exactly()
-        self._total.assign(a + b for a, b in zip(self._total, self._sum))

@@ -99,7 +99,7 @@ class End:
         return self._cluster.in_block(0, barrier) if isinstance(self._other, Mma) else barrier
 
     def release(self, stage: Stage) -> None:
-        """Hands a stage over. Threads must have waited for their loads and stores of tensor memory."""
+        """Hands a stage over."""
         if isinstance(self._party, Mma):
             return mma.commit(self._cluster, self.barrier(stage))
         if self._party.in_tensor_memory:

@@ -12,7 +12,7 @@ from build_kernels.blackwell.cluster import Cluster
 from build_kernels.device.memory import load
 from build_kernels.device.pipeline import Signal
 from build_kernels.device.shared import SharedMemory, shared_address
-from build_kernels.device.threads import WARP, thread_index, uniform, warp_index
+from build_kernels.device.threads import WARP, thread_index, warp_index
 from build_kernels.device.tracing import Value, Variable, either, operands, ptx, when
 
 BURST = 32
@@ -27,10 +27,6 @@ def fence_before_signal() -> None:
 
 def fence_after_wait() -> None:
     ptx("tcgen05.fence::after_thread_sync;")
-
-
-def await_stores() -> None:
-    ptx("tcgen05.wait::st.sync.aligned;")
 
 
 @dataclass(frozen=True)
@@ -51,11 +47,12 @@ class Region:
         return [value for burst in bursts for value in burst]
 
     def store(self, words: Sequence[Value]) -> None:
-        """Starts to write this thread's row, or the beginning of it."""
+        """Writes this thread's row, or the beginning of it."""
         burst = min(len(words), BURST)
         text = f"tcgen05.st.sync.aligned.32x32b.x{burst}.b32 [$0], {operands(1, burst)};"
         for first in range(0, len(words), burst):
             ptx(text, self._own(first), *words[first : first + burst])
+        ptx("tcgen05.wait::st.sync.aligned;")
 
     def _own(self, column: int) -> Int32:
         return self.address + ((thread_index() & 3 * WARP) << 16) + column
@@ -84,7 +81,7 @@ class TensorMemory:
         with when(uses):
             self._meet("sync", _ALLOCATED)
             fence_after_wait()
-            address.value = uniform(load(shared_address(self._slot)))
+            address.value = load(shared_address(self._slot))
         self._cluster.sync()  # the leader's products go to the peer's allocation too
         yield Region(address.value, self._columns)
         with when(uses):

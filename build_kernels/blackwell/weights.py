@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32
 
 from build_kernels.blackwell.pipelines import End, Mma, Pipeline, Pipelines, Threads
-from build_kernels.blackwell.tensor_memory import Region, await_stores
+from build_kernels.blackwell.tensor_memory import Region
 from build_kernels.device.arithmetic import pack, product
 from build_kernels.device.memory import store
 from build_kernels.device.pipeline import Stage
@@ -74,4 +74,3 @@ class Route:
                 store_row(self.tile.at(stage.address), row, words)
             else:
                 scores.store(words)
-                await_stores()
