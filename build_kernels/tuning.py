@@ -56,8 +56,8 @@ class ForwardTuning:
     """Of each widened copy of an fp8 cache."""
     q_in_registers: bool = False
     order: str = PAIRED
-    late: bool = False
-    staged: bool = False
+    turns: bool = True
+    mode: int = 0
     helper_registers: int = 40
 
     def slices(self, spec: Spec) -> int:
@@ -99,21 +99,24 @@ class ForwardTuning:
 def _hopper_forward(spec: Spec) -> ForwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
     if spec.kv_dtype == FP8:
-        tile_k = 128 if dim <= 128 else 64
-        return ForwardTuning(128, tile_k // (1 + (spec.dtype != FP8 and dim > 64)))
+        tile_k = (128 if dim <= 128 else 64) // (1 + (spec.dtype != FP8 and dim > 64))
+        if spec.variant:
+            return ForwardTuning(128, tile_k, helper_registers=40)
+        return ForwardTuning(128, tile_k, q_stages=1 + (dim <= 128), order=OVERLAPPED, helper_registers=32)
     if spec.variant:  # leaves registers for the variant's own work
         return ForwardTuning(128, 128 if dim <= 128 else 64, q_stages=1 + (dim <= 128), helper_registers=56)
     if dim <= 64:
         return ForwardTuning(192, 128, stages=3, q_stages=2, helper_registers=32)
-    if dim <= 128:
-        return ForwardTuning(128, 128, q_in_registers=True)
-    return ForwardTuning(128, 128 if spec.value_dim <= 128 and spec.head_dim <= 192 else 80)
+    if spec.value_dim <= 128 and spec.head_dim <= 192:
+        return ForwardTuning(128, 128, q_stages=1 + (dim <= 128), order=OVERLAPPED)
+    return ForwardTuning(128, 80)
 
 
 def _hopper_decode(spec: Spec) -> ForwardTuning:
     """As many bytes in flight as fit."""
     dim = max(spec.head_dim, spec.value_dim)
     tuning = ForwardTuning(64, 128 if dim <= 128 else 64, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64))
+    tuning = replace(tuning, order=EAGER if tuning.slices(spec) > 1 else PAIRED)
     deepest = (replace(tuning, stages=stages) for stages in range(6, 2, -1))
     return next((deep for deep in deepest if deep.shared_bytes(spec) <= SHARED_BYTES), tuning)
 

@@ -21,6 +21,7 @@ MLA_DIMS = (576, 512)
 AUX = tuple(f"aux{i}" for i in range(MOST_AUX))
 """The names of the operands that `aux` holds."""
 
+_NO_AUX = (None,) * MOST_AUX
 _SMALLEST_TILE = 64
 _DENSE, _PACKED = "(batch, seq, heads, dim)", "(tokens, heads, dim)"
 
@@ -156,9 +157,11 @@ def _biases(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: in
 
 def spread(aux: Any) -> tuple[Any, ...]:
     """An array or None for each of `AUX`."""
+    if type(aux) is tuple and not aux:
+        return _NO_AUX
     if not isinstance(aux, (tuple, list)) or len(aux) > MOST_AUX:
         raise ArgumentTypeError(f"aux is a {type(aux).__name__}; need a tuple of up to {MOST_AUX} arrays")
-    return (*aux, *(None,) * (MOST_AUX - len(aux)))
+    return (*aux, *_NO_AUX[len(aux) :])
 
 
 def _variant(name: Any, arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> str | None:

@@ -40,7 +40,6 @@ class Order:
     longest: Int32
     """This launch takes only the sequences with `shortest` to `longest` queries."""
     counter: Pointer
-    pairs: Int32
     section_tiles: Int32
     splits: Int32
     team: Int32

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -18,8 +17,6 @@ from build_kernels.device.tracing import Pointer, Value, Variable, either, ptx, 
 from build_kernels.device.work import Place, Work
 
 STORE_WORDS = 4
-Trade: TypeAlias = Callable[[Sequence[Int32]], list[Int32]]
-"""Does what `transpose` does."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,6 @@ class Writer:
     places: Sequence[Place]
     columns: Columns
     first_column: Value
-    trade: Trade = transpose
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
@@ -107,7 +103,7 @@ class Writer:
             for r, place in enumerate(self.places):
                 address = _address(self.results.out, work, place) + Int64(2 * self.first_column)
                 width = where(_owned(work, place), self.results.value_dim - self.first_column, 0)
-                store_row(address, pack(normalised(r), self.dtype), width, self.columns, self.trade)
+                store_row(address, pack(normalised(r), self.dtype), width, self.columns)
 
         def partial() -> None:
             for r, place in enumerate(self.places):
@@ -126,15 +122,15 @@ class Writer:
         return work.partial + place.token * self.results.partials.token_rows + place.head
 
 
-def store_row(address: Pointer, words: Sequence[Int32], width: Int32, columns: Columns, trade: Trade = transpose) -> None:
-    """Stores a thread's 16-bit values, up to column `width`. The lanes of a row `trade` words, to store runs of them."""
+def store_row(address: Pointer, words: Sequence[Int32], width: Int32, columns: Columns) -> None:
+    """Stores a thread's 16-bit values, up to column `width`. The lanes of a row trade words, to store runs of them."""
     n, period = STORE_WORDS, columns.period
     lanes = min(period // 2, n)
     first = columns.first + (thread_index() & (lanes - 1)) * (period - 2)
     address, width = address + Int64(2 * first), width - first
-    runs = {i * period: [*words[i : i + n], *words[:n]][:n] for i in range(0, len(words), n)}
-    for column, run in [(column, trade(run) if lanes > 1 else run) for column, run in runs.items()]:
-        store(address + 2 * column, run, only_if=width > column)
+    for i in range(0, len(words), n):
+        run = [*words[i : i + n], *words[:n]][:n]
+        store(address + 2 * i * period, transpose(run) if lanes > 1 else run, only_if=width > i * period)
 
 
 def _owned(work: Work, place: Place) -> Boolean:

@@ -2,8 +2,7 @@
 
 By tickets. Each tile of queries has a ticket. Tickets run through sections of a few slabs, whose keys fit in L2, and
 within a section from the longest tile to the shortest. Blocks draw them from `counter` or, if there is none, take
-them in waves, back and forth. The first `pairs` tickets each stand for a long tile and a short one, so that causal
-work is even without a counter. With `splits`, each tile is cut into that many pieces with a ticket each.
+them in waves, back and forth. With `splits`, each tile is cut into that many pieces with a ticket each.
 
 By shares, if `team` is set. All tiles of keys are laid end to end and each team of blocks takes an equal share,
 cutting tiles of queries where it must. The blocks of a team read the same keys at the same time, for different heads.
@@ -35,6 +34,9 @@ from build_kernels.device.work import Queue, Work
 
 START_COST = 1
 """What beginning a tile of queries costs, in tiles of keys."""
+
+SPARE_SHARE = 24
+"""A share may be one part in this many larger than need be. Memory is as busy with a few blocks idle."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Scheduler:
         slabs = self._arguments.packing.slabs * order.splits
         walk = Walk(sequences, lambda sequence: self._query_tiles(sequence) * slabs)
         wait_until_low = self._queue.running_low.waiter()
-        ticket, wave, half = Variable(self._block), Variable(0), Variable(0)
+        ticket, wave = Variable(self._block), Variable(0)
         index, slab, tile = Variable(0), Variable(0), Variable(0)
 
         def packed() -> None:
@@ -106,8 +108,10 @@ class Scheduler:
                 slab.value, tile.value = in_sections(ticket.value - start, slabs, tiles, order.section_tiles)
 
         def dense() -> None:
-            overall, tile.value = self._dense_ticket(ticket.value, half.value, sequences.batch * slabs)
-            index.value, slab.value = overall // slabs, overall % slabs
+            tiles, index.value = ceil_div(sequences.queries.rows, self._tile_tokens), sequences.count
+            with when(ticket.value < sequences.batch * slabs * tiles):
+                overall, tile.value = in_sections(ticket.value, sequences.batch * slabs, tiles, order.section_tiles)
+                index.value, slab.value = overall // slabs, overall % slabs
 
         def more() -> Boolean:
             either(sequences.queries.cu_seqlens != 0, packed, dense)
@@ -116,34 +120,14 @@ class Scheduler:
         with repeat(more):
             unit = self._unit(sequences[index.value], slab.value // order.splits, tile.value)
             queued = self._put_split(unit, slab.value % order.splits, ticket.value)
-            half.value = where(ticket.value < order.pairs, half.value ^ 1, 0)
-            with when(half.value == 0):
-                wave.value += 1
-                ticket.value = self._ticket_in_wave(wave.value)
+            wave.value += 1
+            ticket.value = wave.value * self._blocks + where(wave.value & 1 == 1, self._blocks - 1 - self._block, self._block)
             with when(order.counter != 0):
                 with when(queued):
                     wait_until_low()  # a ticket drawn any sooner might be better taken by another block
                 with when(lane_index() == 0):
                     ticket.value = self._blocks + fetch_add(order.counter, 1)
                 ticket.value = from_lane(ticket.value, 0)
-
-    def _ticket_in_wave(self, wave: Int32) -> Int32:
-        turns = wave - self._order.pairs // self._blocks
-        backwards = (turns > 0) & (turns & 1 == 1)
-        return wave * self._blocks + where(backwards, self._blocks - 1 - self._block, self._block)
-
-    def _dense_ticket(self, ticket: Int32, half: Int32, slabs: Int32) -> tuple[Int32, Int32]:
-        """The slab, counted over the whole batch, and the tile. The slab is `slabs` once the tickets have run out."""
-        pairs, tiles = self._order.pairs, ceil_div(self._sequences.queries.rows, self._tile_tokens)
-        slab, tile = Variable(slabs), Variable(0)
-        with when(ticket < pairs):
-            slab.value = 2 * (ticket // tiles) + half
-            tile.value = where(half == 0, tiles - 1 - ticket % tiles, ticket % tiles)
-        with when((ticket >= pairs) & (ticket + pairs < slabs * tiles)):
-            paired = 2 * (pairs // tiles)
-            slab.value, tile.value = in_sections(ticket - pairs, slabs - paired, tiles, self._order.section_tiles)
-            slab.value += paired
-        return slab.value, tile.value
 
     def _put_split(self, unit: Unit, piece: Int32, ticket: Int32) -> Boolean:
         """Queues one of a unit's `splits` pieces, unless it has too few keys to have that one."""
@@ -173,6 +157,9 @@ class Scheduler:
         walk = Walk(sequences, lambda s: self._query_tiles(s) * crews * (START_COST + all_keys(s).tiles))
         total = walk.total()
         share = maximum(ceil_div(total, self._blocks // team), self._order.least_share)
+        mean = maximum(total // (sequences.batch * crews), 1)
+        even = ceil_div(share, mean) * mean  # cuts nothing if all lengths are equal
+        share = where(even - share <= share // SPARE_SHARE, even, share)
         position = Variable(self._block // team * share)
         limit = minimum(position.value + share, total)
         uncut = Variable(True)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cutlass import Int8, Int32, cute
 
-from build_kernels.device.memory import load_words, store
-from build_kernels.device.threads import WARP, lane_index, sync_block, sync_warp, thread_index
-from build_kernels.device.tracing import Value, ceil_div, loop, operands, ptx, when
+from build_kernels.device.memory import store
+from build_kernels.device.threads import WARP, lane_index, sync_block, thread_index
+from build_kernels.device.tracing import Value, ceil_div, loop, ptx, when
 from fmha_runtime.problem import ITEM_BYTES
 
 LINE = 128
@@ -66,26 +65,6 @@ class Tile:
         for offset in loop(row * LINE + 16 * lane_index(), self.panel_bytes, 16 * WARP):
             for panel in range(self.panels):
                 store(self.line(0, panel) + offset, [0] * 4)
-
-
-class Transposer:
-    """Does the work of `transpose` on four words in two instructions, through 512 bytes for each of `warps` warps."""
-
-    WARP_BYTES = 16 * WARP
-
-    def __init__(self, memory: SharedMemory, warps: int) -> None:
-        self._warps, self._offset = warps, memory.reserve(warps * self.WARP_BYTES)
-
-    def __call__(self, words: Sequence[Int32]) -> list[Int32]:
-        def place(matrix: Int32, row: Int32) -> Int32:
-            return start + matrix * LINE + ((row + 2 * matrix) & 7) * 16  # in other banks for either access
-
-        lane = lane_index()
-        start = shared_address(self._offset + (thread_index() >> 5) % self._warps * self.WARP_BYTES)
-        sync_warp()
-        ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", place(lane >> 3, lane), *words)
-        sync_warp()
-        return load_words(place(lane & 3, lane >> 2), 4)
 
 
 class SharedMemory:

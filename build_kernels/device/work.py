@@ -11,7 +11,7 @@ from cutlass import Boolean, Float32, Int32
 from build_kernels.device.memory import Record, load, store
 from build_kernels.device.pipeline import Cursor, Ring, Signal, Stage
 from build_kernels.device.shared import SharedMemory
-from build_kernels.device.threads import sync_warp, uniform
+from build_kernels.device.threads import elected, sync_warp, uniform
 from build_kernels.device.tracing import Value, Variable, repeat
 
 
@@ -89,7 +89,7 @@ class Queue:
 
     def close(self, cursor: Cursor) -> None:
         stage = cursor.next_free()
-        store(stage.address, [0])
+        store(stage.address, [0], only_if=elected())
         _hand_over(stage)
 
     def take(self, cursor: Cursor) -> Int32:
@@ -102,6 +102,7 @@ class Queue:
         tiles = Variable(self.take(cursor))
         with repeat(lambda: tiles.value > 0):
             yield self._record.read(cursor.latest.address), tiles.value
+            sync_warp()
             cursor.latest.free.arrive()
             tiles.value = self.take(cursor)
 

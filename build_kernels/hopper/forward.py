@@ -25,9 +25,9 @@ from build_kernels.device.results import Writer
 from build_kernels.device.schedule import Scheduler
 from build_kernels.device.scorer import Scorer
 from build_kernels.device.scores import Held
-from build_kernels.device.shared import SharedMemory, Tile, Transposer
+from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.softmax import Softmax
-from build_kernels.device.threads import WARPGROUP, Role, run_roles, transpose
+from build_kernels.device.threads import WARPGROUP, Role, run_roles
 from build_kernels.device.tracing import Value, Variable, either, loop, repeat, when
 from build_kernels.device.variants import Custom
 from build_kernels.device.widen import Widener
@@ -57,7 +57,6 @@ class Kernel:
             self.v_loader, self.values = self._feed(spec.value_dim, self.types.weights, clears=True)
         self.threads = WARPGROUP * (1 + bool(self.wideners) + self.groups)
         self.queue = Queue(memory, readers=self.threads // 32 - (1 if self.slices == 1 else 2))
-        self.trade = Transposer(memory, 4 * self.groups) if tuning.staged else transpose
         self.shared_bytes = memory.bytes
         self.tiles = {"q": query_tile, "k": self.k_loader.tile, "v": self.v_loader.tile}
 
@@ -68,7 +67,7 @@ class Kernel:
             dtype == self.spec.kv_dtype,
             4 * self.groups,
         )
-        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears)
+        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears, mode=self.tuning.mode)
         if direct:
             return loader, loader
         self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers))
@@ -102,7 +101,7 @@ class Group:
     def __init__(self, kernel: Kernel, arguments: ForwardArguments, custom: Custom | None, group: Int32) -> None:
         self.kernel, spec, self.order = kernel, kernel.spec, kernel.tuning.order
         row_group, self.slice = (group, 0) if kernel.slices == 1 else (group // kernel.slices, group % kernel.slices)
-        self.turns = Turns(group, 1 if self.order == EAGER else kernel.groups)
+        self.turns = Turns(group, 1 if self.order == EAGER or not kernel.tuning.turns else kernel.groups)
         self.queue = Cursor(kernel.queue.ring)
         self.q_ring = Cursor(kernel.q_loader.ring, row_group)
         self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
@@ -120,7 +119,7 @@ class Group:
         self.scorer = Scorer(held, spec, arguments, custom, row_group, kernel.tile_k)
         self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.next_weights.write)
         first_column = self.slice * self.output.columns
-        self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column, kernel.trade)
+        self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column)
 
     def run(self) -> None:
         tiles = self.tiles
@@ -178,11 +177,8 @@ class Group:
 
         if more and self.queries:
             self.take_queries()
-        if not self.kernel.tuning.late:
-            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
         self.start(accumulate, start_scores)
-        if self.kernel.tuning.late:
-            factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
+        factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
         if more and self.order == OVERLAPPED:
             self.first_softmax(later=1)
         if self.order != EAGER:

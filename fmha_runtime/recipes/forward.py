@@ -61,16 +61,17 @@ def _recipe(
     sms = card.sms // cluster
     team = tiling.team(sms)
     splits = min(problem.num_splits or 1, max(ceil_div(common.key_rows(problem), tiling.kernel.tile_k), 1))
-    uneven = "cu_seqlens_q" in problem.operands or has_key_lengths(problem) or problem.variant is not None
+    slanted = (problem.left is None) != (problem.right is None) or problem.variant is not None
+    uneven = slanted or "cu_seqlens_q" in problem.operands or has_key_lengths(problem)
     counts = counts and uneven and cluster == 1 and not team and tiling.units * splits > 2 * sms
     blocks = sms // team * team if team else min(sms, tiling.most_units * splits)
     order: Arguments = {
         "shortest": lengths[0],
         "longest": lengths[1],
         "counter": Address("workspace") if counts else 0,
-        "pairs": 0 if uneven or splits > 1 else tiling.pairs(sms),
-        "section_tiles": 1 if problem.left is None and problem.right is None else 2 * sms,
+        "section_tiles": tiling.section_tiles(sms, card.l2_bytes) if slanted else 1,
         "splits": splits,
+        "pairs": 0,  # STALE
         "team": team,
         "least_share": LEAST_SHARE,
     }
@@ -94,8 +95,8 @@ def _inputs(tiling: Tiling) -> Arguments:
         **{name: Tiles(name, operands[name], key_box) for name in "kv"},
         "cache.page_table": Address("page_table"),
         "cache.table_stride": 4 * pages.strides[0] if pages else 0,
-        "cache.page_size": page_size,
         **nested("cache.page_size", common.divisor(max(page_size, 1))),
+        "cache.page_size": page_size,  # STALE
         "cache.copy_rows": copy_rows,
         "cache.read_once": int(tiling.query_tiles == 1 and tiling.heads == group_size(problem)),
         "cache.has_junk": int(has_key_lengths(problem) or not operands["k"].size),

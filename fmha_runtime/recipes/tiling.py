@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fmha_runtime.manifest import Kernel
-from fmha_runtime.problem import Problem
+from fmha_runtime.problem import ITEM_BYTES, Problem
 from fmha_runtime.recipes.arguments import ceil_div, key_rows
 
 LEAST_SHARE = 3
@@ -88,12 +88,11 @@ class Tiling:
         sizes = (size for size in range(min(self.slabs, 16), 0, -1) if self.slabs % size == 0)
         return next(size for size in sizes if sms // size * size >= 0.96 * sms) if worthwhile else 0
 
-    def pairs(self, sms: int) -> int:
-        """Pairs the tiles of dense masked work, but for two waves of single ones that even out the end."""
-        problem, tiles = self.problem, self.query_tiles
-        if (problem.left is None) == (problem.right is None) or tiles == 1:
-            return 0
-        return max(problem.batch * self.slabs - ceil_div(2 * sms, tiles), 0) // 2 * tiles
+    def section_tiles(self, sms: int, l2_bytes: int) -> int:
+        """Two waves even out the end of a launch, unless their keys would fill more than a third of L2."""
+        k, v = (self.problem.operands[name] for name in "kv")
+        key_bytes = self.kernel.tile_q * (k.shape[3] + v.shape[3]) * ITEM_BYTES[k.dtype] // group_size(self.problem)
+        return min(max(l2_bytes // 3 // max(key_bytes, 1), 1), 2 * sms)
 
 
 def group_size(problem: Problem) -> int:
