@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,11 @@ from fmha_runtime.api import attention
 from fmha_runtime.device_array import DeviceArray
 from fmha_runtime.errors import DriverError, FmhaError, PackError
 from fmha_runtime.manifest import Spec
+from fmha_runtime.merge import merge_states
 from fmha_runtime.reference import Floats, Precision, Reference, allowed_error, round_to
 
-_QUERIES = {"forward": 203, "decode": 1, "combine": 1}
-"""For each kind that `attention` runs, a length that makes the planner choose it. None fills a whole tile."""
+_QUERIES = {"forward": 203, "decode": 1, "combine": 1, "merge": 1}
+"""For each kind of the forward pass, a length that makes the planner choose it. None fills a whole tile."""
 _KEYS, _HEADS, _KV_HEADS, _PAGE = 331, 2, 1, 16
 
 Say = Callable[[str], None]
@@ -97,8 +98,10 @@ def _attend(spec: Spec, q: Floats, k: Floats, v: Floats, options: dict[str, Any]
     queries, keys, values = _upload(q[None], spec.dtype), _upload(k, spec.kv_dtype), _upload(v, spec.kv_dtype)
     if spec.head_dim > 256:
         values = DeviceArray.from_pointer(keys.address, values.shape, keys.dtype, keys.strides)
-    out: DeviceArray = attention(queries, keys, values, **options)
-    return out
+    if spec.kind == "merge":  # a result merged with itself is the same
+        out, lse = attention(queries, keys, values, return_lse=True, **options)
+        return cast(DeviceArray, merge_states([out, out], [lse, lse])[0])
+    return cast(DeviceArray, attention(queries, keys, values, **options))
 
 
 def _upload(values: Floats, dtype: str) -> DeviceArray:

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fmha_runtime import DriverError, driver
+from fmha_runtime.manifest import Kernel
 from tests.interpreter.driver import Driver
 
 settings.register_profile(
@@ -20,10 +21,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-CAPABILITIES = {"hopper": (9, 0), "blackwell": (10, 0)}
+NAMES = {"sm_90a": "hopper", "sm_100f": "blackwell"}
+CAPABILITIES = {"sm_90a": (9, 0), "sm_100f": (10, 0)}
 ON_BOTH = {
     *("test_forward", "test_extremes", "test_memory", "test_large", "test_decode", "test_paged", "test_fp8"),
-    *("test_properties", "test_merge", "test_interop", "test_examples", "test_agreement"),
+    *("test_properties", "test_merge", "test_interop", "test_examples", "test_agreement", "test_specializations"),
 }
 """Modules whose tests hold for both architectures. With no GPU they run twice."""
 HOPPER_ONLY = re.compile("fp8_cache|kv_dtype|values_in_keys")
@@ -45,22 +47,25 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if not has_gpu() and "device" in metafunc.fixturenames and metafunc.definition.path.stem in ON_BOTH:
-        metafunc.parametrize("device", CAPABILITIES, indirect=True, scope="module")
+    archs = architectures(metafunc.definition.path.stem)
+    if not has_gpu() and "device" in metafunc.fixturenames and archs != ["sm_90a"]:
+        metafunc.parametrize("device", archs, indirect=True, scope="module", ids=NAMES.get)
 
 
-def suits_blackwell(item):
-    module = item.path.stem
-    return module.startswith("test_blackwell") or (module in ON_BOTH and not HOPPER_ONLY.search(item.name))
+def architectures(module):
+    return ["sm_100f"] if module == "test_blackwell" else list(NAMES) if module in ON_BOTH else ["sm_90a"]
 
 
 def can_run(item):
-    needs_card = item.get_closest_marker("gpu") is not None
-    if has_gpu():
-        on_blackwell = driver.device().card.arch == "sm_100f" and (needs_card or "device" in item.fixturenames)
-    else:
-        on_blackwell = hasattr(item, "callspec") and item.callspec.params.get("device") == "blackwell"
-    return (has_gpu() or not needs_card) and (suits_blackwell(item) or not on_blackwell)
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if not item.get_closest_marker("gpu") and "device" not in item.fixturenames:
+        return True
+    if item.get_closest_marker("gpu") and not has_gpu():
+        return False
+    arch = driver.device().card.arch if has_gpu() else parameters.get("device", "sm_90a")
+    if isinstance(kernel := parameters.get("kernel"), Kernel):
+        return kernel.spec.arch == arch
+    return arch in architectures(item.path.stem) and (arch == "sm_90a" or not HOPPER_ONLY.search(item.name))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -74,5 +79,5 @@ def device(request):
     if has_gpu():
         yield SimpleNamespace(is_gpu=True)
     else:
-        with Driver(capability=CAPABILITIES[getattr(request, "param", "hopper")]).installed() as stand_in:
+        with Driver(capability=CAPABILITIES[getattr(request, "param", "sm_90a")]).installed() as stand_in:
             yield stand_in

@@ -17,7 +17,7 @@ STEP_BYTES = 32
 """What one instruction consumes along the reduction."""
 
 _KINDS = {"bfloat16": ("f16", 1), "float16": ("f16", 0), "float8_e4m3fn": ("f8f6f4", 0)}  # and the format's code
-_DESCRIPTOR_HIGH = 2 << 29 | 1 << 14 | 8 * LINE >> 4  # the 128-byte swizzle, the version, the distance of eight rows
+DESCRIPTOR_HIGH = 2 << 29 | 1 << 14 | 8 * LINE >> 4  # the 128-byte swizzle, the version, the distance of eight rows
 
 
 def multiply(
@@ -31,15 +31,15 @@ def multiply(
     shape = ROWS * cluster.size >> 4 << 24 | result.columns >> 3 << 17
     instruction = shape | down << 16 | code << 10 | code << 7 | 1 << 4
     steps = (right.rows if down else right.columns) * ITEM_BYTES[right.dtype] // STEP_BYTES
-    setup = f".reg .b64 a, b; mov.b64 b, {{$2, {_DESCRIPTOR_HIGH}}};"
+    setup = f".reg .b64 a, b; mov.b64 b, {{$2, {DESCRIPTOR_HIGH}}};"
     if isinstance(left, Tile):
-        setup += f" mov.b64 a, {{$1, {_DESCRIPTOR_HIGH}}};"
+        setup += f" mov.b64 a, {{$1, {DESCRIPTOR_HIGH}}};"
     source = "a" if isinstance(left, Tile) else "[$1]"
     text = f"{{ {setup} tcgen05.mma.{cluster.qualifier}.kind::{kind} [$0], {source}, b, {instruction}, $3; }}"
     with when(elected()):
         for step in range(steps):
-            a = _descriptor(left, step) if isinstance(left, Tile) else left.address + step * STEP_BYTES // 4
-            ptx(text, result.address, a, _descriptor(right, step, down), Boolean(True if step else add))
+            a = descriptor(left, step) if isinstance(left, Tile) else left.address + step * STEP_BYTES // 4
+            ptx(text, result.address, a, descriptor(right, step, down), Boolean(True if step else add))
 
 
 def commit(cluster: Cluster, barrier: Barrier) -> None:
@@ -53,7 +53,7 @@ def commit(cluster: Cluster, barrier: Barrier) -> None:
             ptx(f"{text}.b64 [$0];", barrier.address)
 
 
-def _descriptor(tile: Tile, step: int, down: bool = False) -> Int32:
+def descriptor(tile: Tile, step: int, down: bool = False) -> Int32:
     """The low word: where this step starts and, if it goes `down`, the distance between panels."""
     panel, within = divmod(step * STEP_BYTES, LINE)
     offset = step * STEP_BYTES // ITEM_BYTES[tile.dtype] * LINE if down else panel * tile.panel_bytes + within

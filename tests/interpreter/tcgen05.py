@@ -57,7 +57,7 @@ def _relinquish(site, group):
 
 @decodes(rf"tcgen05\.dealloc\.{_GROUP}\.sync\.aligned\.b32", converged=True, signals=True)
 def _free(site, group):
-    address, count = (site.source(operand, "u32") for operand in site.operands)
+    address, count = (site.source(value, "u32") for value in site.operands)
 
     def execute(warp, lanes):
         columns = _columns(address.uniform(warp, lanes), count.at(warp, 0))
@@ -126,7 +126,7 @@ def _form(bits, kind, blocks):
 
 
 @functools.lru_cache(maxsize=4096)
-def _operand(bits, format, rows, transposed):
+def operand(bits, format, rows, transposed):
     if bits >> 46 & 0x7FFF != 1 or bits >> 61 not in _SWIZZLES:
         raise Unsupported(f"the matrix descriptor {bits:#x}")
     return Operand([Descriptor.unpack(bits, _SWIZZLES[bits >> 61])], format, rows, transposed)
@@ -140,10 +140,10 @@ def _multiply(site, group, kind):
     d, a = site.pointer(d), site.pointer(a) if in_tensor_memory else site.source(a, "b64")
     b, shape, adds = site.source(b, "b64"), site.source(shape, "u32"), site.source(adds, "pred")
 
-    def from_shared(warp, block, *operand):
-        operand = _operand(*operand)
-        warp.uncommitted.append(block.shared.begin_async_read(operand.covered, f"the product of PTX line {line}"))
-        return operand.read(block.shared)
+    def from_shared(warp, block, *described):
+        matrix = operand(*described)
+        warp.uncommitted.append(block.shared.begin_async_read(matrix.covered, f"the product of PTX line {line}"))
+        return matrix.read(block.shared)
 
     def from_tensor_memory(warp, block, role, address, count):
         access = Access(warp, role, _columns(address, count), line)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fmha_runtime import catalog, driver
+from fmha_runtime import catalog
 from fmha_runtime.launch import Launcher
 from tests.kernels.case import Case
 from tests.kernels.checker import check
@@ -34,7 +34,6 @@ def case_for(kernel):
 def pytest_generate_tests(metafunc):
     shipped = catalog.Pack.read(catalog.shipped_folder()).kernels
     kernels = [kernel for kernel in shipped if kernel.spec.kind in ("forward", "decode", "combine")]
-    kernels = [kernel for kernel in kernels if kernel.spec.arch == "sm_90a"]
     metafunc.parametrize("kernel", kernels, ids=[kernel.file.partition(".")[0] for kernel in kernels])
 
 
@@ -51,7 +50,5 @@ def launched(monkeypatch):
 
 
 def test_kernel(device, launched, kernel):
-    if not driver.device().card.runs(kernel.spec.arch):
-        pytest.skip(f"this card does not run {kernel.spec.arch}")
     check(case_for(kernel))
     assert kernel in launched

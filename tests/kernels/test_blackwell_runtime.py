@@ -1,0 +1,83 @@
+"""What the runtime says and does on a Blackwell."""
+
+import json
+import warnings
+
+import pytest
+from click.testing import CliRunner
+
+import fmha_runtime as fmha
+from fmha_runtime import catalog
+from fmha_runtime.cli import main
+from tests.interpreter.driver import Driver
+
+CAVEAT = "have not run on hardware"
+B200, B300, H100 = (10, 0), (10, 3), (9, 0)
+
+
+def empty(*shape, dtype="bfloat16"):
+    return fmha.DeviceArray.empty(shape, dtype)
+
+
+def recording(capability):
+    return Driver(capability=capability, executes=False).installed()
+
+
+@pytest.mark.parametrize(("capability", "count"), [(B200, 1), (B300, 1), (H100, 0)])
+def test_the_first_use_warns_once(capability, count):
+    with recording(capability) as stand_in, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for dim in (64, 64, 128):
+            fmha.attention(*[empty(1, 200, 1, dim)] * 3)
+    assert len(stand_in.launches) == 3
+    assert sum(CAVEAT in str(warning.message) for warning in caught) == count
+
+
+def test_list_and_check_say_so():
+    with Driver(count=0).installed():
+        assert CAVEAT in CliRunner().invoke(main, ["list"]).output
+        assert CAVEAT in CliRunner().invoke(main, ["check"]).output
+        assert CAVEAT in json.loads(CliRunner().invoke(main, ["list", "--json"]).output)["caveats"][0]
+
+
+def test_check_validates_every_kernel_of_attention():
+    with Driver(capability=B200).installed() as stand_in:
+        result = CliRunner().invoke(main, ["check", "--require-gpu"])
+        kernels = [k for k in catalog.installed().kernels if k.spec.arch == "sm_100f" and k.spec.variant is None]
+    assert result.exit_code == 0, result.output
+    assert {launch.kernel for launch in stand_in.launches} == set(kernels)
+
+
+def backward():
+    q = empty(1, 9, 1, 64)
+    fmha.attention_backward(q, q, q, q, q, empty(1, 1, 9, dtype="float32"))
+
+
+def mla():
+    k = empty(1, 9, 1, 576)
+    fmha.attention(
+        empty(1, 1, 16, 576), k, fmha.DeviceArray.from_pointer(k.address, (1, 9, 1, 512), k.dtype, k.strides)
+    )
+
+
+def fp8_cache():
+    fmha.attention(empty(1, 1, 1, 64), *[empty(1, 9, 1, 64, dtype="float8_e4m3fn")] * 2)
+
+
+@pytest.mark.parametrize(("call", "name"), [(backward, "the backward pass"), (mla, "MLA"), (fp8_cache, "an fp8 cache")])
+def test_what_blackwell_lacks_is_refused_by_name(call, name):
+    with recording(B200) as stand_in, pytest.raises(fmha.MissingKernelError, match=f"{name}.* Hopper"):
+        call()
+    assert not stand_in.launches
+
+
+@pytest.mark.parametrize(
+    ("capability", "rows", "cleared"), [(B200, 1023, True), (B300, 5, True), (B200, 1025, False), (H100, 5, False)]
+)
+def test_bit_85_is_cleared_in_the_maps_of_small_arrays(capability, rows, cleared):
+    with recording(capability) as stand_in:
+        arrays = [empty(1, rows, 1, 64) for _ in range(2)]
+        for array in arrays:  # the second call only replaces the maps' addresses
+            fmha.attention(array, array, array, num_splits=1)
+    for launch in stand_in.launches:
+        assert [int.from_bytes(launch.parameters[name], "little") >> 85 & 1 for name in "qkv"] == [not cleared] * 3
