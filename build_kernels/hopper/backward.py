@@ -4,7 +4,7 @@ Warps          0 schedules and loads. 1 and 2 send parts of dQ to their sums, an
                Two warpgroups compute 64 held rows each.
 Pipelines      work    loader -> senders, groups      K, V, Q, dO    loader -> groups
                dS      groups -> groups               dQ             one group -> its sender
-Shared memory  those rings, and the offsets and deltas of passing queries. dK and dV go from registers to memory.
+Shared memory  those rings, and the statistics of passing queries. dK and dV go from registers to memory.
 
 With keys held, the scores come out transposed, so P and dS are left operands of dV and dK just as they lie in registers.
 Only dQ sums over both groups' rows, and needs dS in shared memory. It runs one step late, so neither group waits for
@@ -21,19 +21,21 @@ from typing import Any
 
 from cutlass import Int32
 
+from build_kernels.device.arithmetic import pack
 from build_kernels.device.backward.arguments import PassArguments
 from build_kernels.device.backward.loader import Feed, Loader, Statistics
 from build_kernels.device.backward.prepare import sum_sink_terms
-from build_kernels.device.backward.rows import store_row
-from build_kernels.device.backward.schedule import Geometry, Step, Work, WorkQueue
-from build_kernels.device.backward.sums import PART_BYTES, PARTS, SIDE, Finisher, Sender, stage_part
-from build_kernels.device.backward.weights import BiasedWeights, Share, Weights
+from build_kernels.device.backward.schedule import Geometry, Step, Work, each_work
+from build_kernels.device.backward.sums import PART_BYTES, PARTS, SIDE, Finisher, Sender, place_in_part, stage_part
+from build_kernels.device.backward.weights import BiasedWeights, Share, Weights, kept
 from build_kernels.device.memory import Array
 from build_kernels.device.pipeline import Cursor, Ring, Turns
+from build_kernels.device.results import store_row
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.softmax import Rows
 from build_kernels.device.threads import WARPGROUP, Role, follow_previous_launch, run_roles, sync_warp, uniform
-from build_kernels.device.tracing import Value, either, when, where
+from build_kernels.device.tracing import Value, either, ptx, when, where
+from build_kernels.device.work import Queue
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.backward_tuning import BackwardTuning
 from build_kernels.hopper.wgmma import Accumulator, Fragment, Operand
@@ -41,6 +43,12 @@ from fmha_runtime.manifest import Spec
 
 GROUPS = 2
 WARPS = 4 * GROUPS
+
+
+def wait_all(*waits: tuple[Any, Value]) -> None:
+    a, b = (f"mbarrier.try_wait.parity.shared::cta.b64 p{i}, [${2 * i}], ${2 * i + 1};" for i in range(2))
+    slowly = f"first: {a} @!p0 bra first; second: {b} @!p1 bra second;"
+    ptx(f"{{ .reg .pred p0, p1; {a} {b} and.pred p0, p0, p1; @p0 bra done; {slowly} done: }}", *(x for b, p in waits for x in (b.address, p)))
 
 
 class Kernel:
@@ -61,15 +69,14 @@ class Kernel:
             tiles = (Tile(rows, columns, spec.dtype) for columns in (spec.head_dim, spec.value_dim))
             return [Feed(memory, *feed, readers=WARPS) for feed in zip(names, tiles, stages, strict=True)]
 
-        self.queue = WorkQueue(memory, readers=WARPS + PARTS * self.sums_dq)
+        self.queue = Queue(memory, readers=WARPS + PARTS * self.sums_dq, record=Work)
         held = feeds(sides[0], geometry.held, (tuning.held_stages, int(bool(self.first))))
-        self.tiles = {feed.name: feed.tile for feed in held}
         self.held = held[: 1 + bool(self.first)]
         self.passing = feeds(sides[1], geometry.passing, (tuning.first_stages, tuning.second_stages))
-        self.tiles |= {feed.name: feed.tile for feed in self.passing}
+        self.tiles = {feed.name: feed.tile for feed in held + self.passing}
         if self.sums_dq:
             self.dscores = Tile(geometry.held, geometry.passing, spec.dtype)
-            self.dscores_ring = Ring(memory, tuning.ds_stages, self.dscores.bytes, readers=WARPS, writers=WARPS)
+            self.dscores_ring = Ring(memory, 2, self.dscores.bytes, readers=WARPS, writers=WARPS)
             self.parts = Ring(memory, tuning.dq_stages, PART_BYTES, readers=1, writers=4, copies=PARTS)
             self.finisher = Finisher(memory, geometry.passing, spec.dtype, tuning.discards)
         self.statistics = Statistics(memory, self.passing[0]) if geometry.holds_keys else None
@@ -81,153 +88,119 @@ class Kernel:
         self.memory.initialise()
         follow_previous_launch()
 
-        def finish() -> None:
-            if self.sums_dq:
-                self.finisher.run(arguments, arguments.dq)
-
         def helper(warp: Int32) -> None:
             with when(warp == 0):
                 loader = Loader(self.geometry, self.held, self.passing, self.statistics, self.tuning.lookahead)
                 loader.run(arguments, self.queue)
-            if self.sums_dq:
-                with when((warp > 0) & (warp <= PARTS)):
-                    Sender(self.parts, self.geometry, self.tuning.lazy).run(arguments, self.queue, warp - 1)
             if self.spec.kind == "backward":
                 with when(warp == 3):
                     sum_sink_terms(arguments.shape, arguments.dsinks, self.spec.dtype)
-            finish()
+            if self.sums_dq:
+                with when((warp > 0) & (warp <= PARTS)):
+                    Sender(arguments, self.geometry, self.parts, warp - 1).run(self.queue)
+                self.finisher.run(arguments)
 
         def compute(group: Int32) -> None:
-            Group(self, arguments, group).run()
-            finish()
+            (SummingGroup if self.sums_dq else Group)(self, arguments, group).run()
+            if self.sums_dq:
+                self.finisher.run(arguments)
 
         run_roles([Role(helper, self.tuning.helper_registers)], compute, GROUPS)
 
 
 class Group:
-    """A warpgroup that computes."""
+    """A warpgroup that computes the gradients of 64 held rows."""
 
     def __init__(self, kernel: Kernel, arguments: Any, group: Int32) -> None:
         self.kernel, self.arguments, self.group, spec = kernel, arguments, group, kernel.spec
         self.first_row = group * wgmma.ROWS
         rows = [self.first_row + row for row in wgmma.thread_rows()]
         self.share = Share(kernel.geometry, self.first_row, wgmma.ROWS, rows, wgmma.thread_columns())
-        self.weigher = (BiasedWeights if spec.biased else Weights)(self.share, arguments)
+        self.weigher = (BiasedWeights if spec.biased else Weights)(self.share, arguments, kernel.tuning.early)
+        self.weigher.masks_first, self.weigher.early_deltas = kernel.tuning.masks_first, kernel.tuning.early_deltas
         self.turns = Turns(group, GROUPS if kernel.tuning.turns else 1)
         self.held, self.passing = ([Cursor(feed.ring) for feed in side] for side in (kernel.held, kernel.passing))
         self.weights, self.dscores = (Fragment(kernel.geometry.passing, spec.dtype) for _ in range(2))
         self.first = Accumulator(spec.head_dim) if kernel.first else None
         self.second = Accumulator(spec.value_dim) if kernel.second else None
-        self.in_registers = [Fragment(feed.tile.columns, spec.dtype) for feed in kernel.held[::-1][: kernel.tuning.in_registers]][::-1]
-        self.in_registers = [None] * (len(kernel.held) - len(self.in_registers)) + self.in_registers
-        if kernel.sums_dq:
-            self.dscores_in, self.dscores_out = (Cursor(kernel.dscores_ring) for _ in range(2))
-            self.parts = Cursor(kernel.parts, group)
+        self.totals = [total for total in (self.first, self.second) if total]
 
     def run(self) -> None:
-        kernel, totals = self.kernel, [total for total in (self.first, self.second) if total]
-        for address in kernel.queue.addresses():
-            self.work = partial(Work.read, address)
-            for total in totals:
+        kernel = self.kernel
+        for self.work in each_work(kernel.queue):
+            for total in self.totals:
                 total.assign([0.0] * len(total))
             busy = uniform(self.work().count) > 0
             with when(busy):
                 self.weigher.begin(self.work())
-                for which, cursor in enumerate(self.held):
+                for cursor in self.held:
                     cursor.next_full()
-                    if fragment := self.in_registers[which]:
-                        fragment.load(self.held_rows(which))
+                if kernel.tuning.turns == 2:
+                    self.turns.take()
                 for step in self.work().steps(kernel.geometry.passing):
                     self.step(step)
-                for total in totals:
-                    wgmma.wait(total)
+                if kernel.tuning.turns == 2:
+                    self.turns.give()
                 if not kernel.tuning.drains:
-                    self.release_passing(True)
+                    self.drain()
             self.write(kernel.second, self.second, 1.0)
-            if kernel.sums_dq:
-                with when(busy):
-                    if kernel.tuning.order != 3:
-                        self.send_dq(self.start_dq(), later=0, last=True)
-                    else:
-                        self.held[0].latest.free.arrive()
+            self.conclude(busy)
             self.write(kernel.first, self.first, self.arguments.scoring.scale)
 
     def step(self, step: Step) -> None:
-        kernel, weigher, turns = self.kernel, self.weigher, self.kernel.tuning.turns
-        self.turns.take()
-        scores = Accumulator.blank(kernel.geometry.passing)
-        if kernel.sums_dq and kernel.tuning.order == 2:
-
-            def with_dq() -> None:
-                dq = self.start_dq()
-                self.start_product(0, scores)
-                self.send_dq(dq, later=1)
-
-            either(step.index > 0, with_dq, lambda: self.start_product(0, scores))
+        kernel, weigher, tuning = self.kernel, self.weigher, self.kernel.tuning
+        previous = [cursor.latest for cursor in self.passing]
+        together = tuning.together and tuning.second_stages > 1
+        if together:
+            wait_all(*((stage.full, parity) for stage, parity in (cursor._advance() for cursor in self.passing)))
         else:
-            self.start_product(0, scores)
-        if not kernel.tuning.drains:
+            self.passing[0].next_full()
+        if tuning.turns == 1:
+            self.turns.take()
+        scores = self.start_product(0)
+        weigher.fetch(kernel.statistics.address(self.passing[0].latest) if kernel.statistics else 0, self.work, step)
+        if not tuning.drains:
             wgmma.wait_for_older(later=1)
-            self.release_passing(step.index > 0, behind=0)
-        dweights = self.start_product(1, Accumulator.blank(kernel.geometry.passing)) if self.first else None
-        if turns == 1:
-            self.turns.give()
+            for stage, total in zip(previous, (self.first, self.second), strict=True):
+                if total:
+                    stage.free.arrive(only_if=step.index > 0)
+        if self.first and not together:
+            self.passing[1].next_full()
+        dweights = self.start_product(1) if self.first else None
+        self.turns.give()
         wgmma.wait(scores, later=int(bool(dweights)))
         if not kernel.sums_dq:
             self.held[0].latest.free.arrive(only_if=step.is_last)
-        if kernel.statistics:
-            weigher.numbers.passing = kernel.statistics.addresses(self.passing[0].latest)
         weigher.weigh(scores, self.work, step)
         if dweights:
             wgmma.wait(dweights)
             self.held[1].latest.free.arrive(only_if=step.is_last)
             if not self.second:
                 self.passing[1].latest.free.arrive()
-        if turns == 2:
-            self.turns.give()
         weigher.finish(scores, dweights and dweights.read(), self.work, step, self.round)
-        if turns == 3:
-            self.turns.give()
-        if not self.first:
+        if not self.first and not together:
             self.passing[1].next_full()
-        if not kernel.sums_dq:
-            self.start_second()
-            self.start_first()
-            if not self.first:
-                self.passing[0].latest.free.arrive()
-        elif kernel.tuning.order == 2:
-            self.start_second()
-            self.share_dscores()
-            self.start_first()
-        elif kernel.tuning.order != 3:
-            either(step.index > 0, partial(self.products, with_dq=True), partial(self.products, with_dq=False))
-        else:
-            self.share_dscores()
-            self.start_second()
-            dq = self.start_dq()
-            self.start_first()
-            self.send_dq(dq, later=1)
-        if kernel.tuning.drains:
-            for total in (self.first, self.second):
-                if total:
-                    wgmma.wait(total)
-            self.release_passing(True)
+        if tuning.turns == 2:
+            self.turns.take()
+        self.accumulate(step)
+        if not self.first:
+            self.passing[0].latest.free.arrive()
+        if tuning.drains:
+            self.drain()
 
-    def products(self, *, with_dq: bool) -> None:
-        """This step's dV and dK, behind the last step's dQ."""
-        dq = self.start_dq() if with_dq else None
-        if self.kernel.tuning.order == 1:
-            self.share_dscores(publish=not dq)
-            self.start_second()
-            if dq:
-                self.send_dq(dq, later=1, both=True)
-            self.start_first()
-            return
+    def accumulate(self, step: Step) -> None:
         self.start_second()
         self.start_first()
-        self.share_dscores(publish=not dq)
-        if dq:
-            self.send_dq(dq, later=2, both=True)
+
+    def conclude(self, busy: Value) -> None:
+        pass
+
+    def drain(self) -> None:
+        for total in self.totals:
+            wgmma.wait(total)
+        for cursor, total in zip(self.passing, (self.first, self.second), strict=True):
+            if total:
+                cursor.latest.free.arrive()
 
     def round(self, weights: Rows, dscores: Rows | None) -> None:
         if self.second:
@@ -238,20 +211,13 @@ class Group:
     def held_tile(self, which: int) -> Tile:
         return self.kernel.held[which].tile.at(self.held[which].latest.address)
 
-    def held_rows(self, which: int) -> Tile:
-        tile = self.held_tile(which)
-        return tile.at(tile.line(self.first_row))
-
     def passing_tile(self, which: int) -> Tile:
         return self.kernel.passing[which].tile.at(self.passing[which].latest.address)
 
-    def start_product(self, which: int, product: Accumulator) -> Accumulator:
+    def start_product(self, which: int) -> Accumulator:
         """The scores from the first arrays, or the gradient of the weights from the second."""
-        if which == 0:
-            self.previous = self.passing[0].latest
-        self.passing[which].next_full()
-        left = self.in_registers[which] or Operand(self.held_rows(which))
-        wgmma.multiply(product, left, Operand(self.passing_tile(which)))
+        product, held = Accumulator.blank(self.kernel.geometry.passing), self.held_tile(which)
+        wgmma.multiply(product, Operand(held.at(held.line(self.first_row))), Operand(self.passing_tile(which)))
         return product
 
     def start_first(self) -> None:
@@ -262,50 +228,76 @@ class Group:
         if self.second:
             wgmma.multiply(self.second, self.weights, Operand(self.passing_tile(1), down=True), accumulate=True)
 
-    def release_passing(self, only_if: Value, behind: int | None = None) -> None:
-        """Frees the tiles that the products into the held gradients have read."""
-        if self.first:
-            (self.passing[0].latest if behind is None else self.previous).free.arrive(only_if)
-        if self.second:
-            self.passing[1].latest.free.arrive(only_if)
-
-    def share_dscores(self, publish: bool = True) -> None:
-        stage = self.dscores_out.next_free()
-        tile = self.kernel.dscores.at(stage.address)
-        self.dscores.store(tile.at(tile.line(self.first_row)))
-        if publish:
-            publish_to_async_units()
-            sync_warp()
-            stage.full.arrive()
-
-    def start_dq(self) -> Accumulator:
-        """This group's part: half the tile's queries, or half the head's columns."""
-        dscores, keys = self.kernel.dscores.at(self.dscores_in.next_full().address), self.held_tile(0)
-        panels = (self.group, 0) if dscores.panels > 1 else (0, self.group)
-        left, right = (replace(t, columns=SIDE).at(t.line(0, p)) for t, p in zip((dscores, keys), panels, strict=True))
-        dq = Accumulator.blank(SIDE)
-        wgmma.multiply(dq, Operand(left, down=True), Operand(right, down=True))
-        return dq
-
-    def send_dq(self, dq: Accumulator, later: int, *, last: bool = False, both: bool = False) -> None:
-        wgmma.wait(dq, later=later)
-        self.dscores_in.latest.free.arrive()
-        if last:
-            self.held[0].latest.free.arrive()
-        stage = self.parts.next_free()
-        stage_part(stage.address, list(dq))
-        publish_to_async_units()
-        sync_warp()
-        if both:
-            self.dscores_out.latest.full.arrive()
-        stage.full.arrive()
-
     def write(self, name: str | None, total: Accumulator | None, factor: Value) -> None:
         if not (name and total):
             return
         work, shape, array = self.work(), self.arguments.shape, getattr(self.arguments, name)
         width = shape.value_dim if name == "dv" else shape.head_dim
         for row, values in zip(self.share.rows, total.read(), strict=True):
+            words = pack([value * factor for value in values], self.kernel.spec.dtype)
             address = array.at(work.held_batch, work.held_row + row, work.held_head)
-            scaled = [value * factor for value in values]
-            store_row(address, scaled, self.kernel.spec.dtype, where(row < work.rows, width, 0))
+            store_row(address, words, where(row < work.rows, width, 0), self.share.columns)
+
+
+class SummingGroup(Group):
+    """Also computes a part of each step's dQ: half the tile's queries, or half the head's columns.
+
+    A warp announces a step's dS only once it has finished with the one before. So when a stage of dS is full, the
+    other is free. The fences that wgmma and TMA need are left to the readers, for whom they cost less.
+    """
+
+    def __init__(self, kernel: Kernel, arguments: Any, group: Int32) -> None:
+        super().__init__(kernel, arguments, group)
+        self.dscores_in, self.dscores_out = (Cursor(kernel.dscores_ring) for _ in range(2))
+        self.parts, self.place = Cursor(kernel.parts, group), kept(place_in_part())
+        self.dscores_place = kept(Fragment.place(self.first_row))
+
+    def accumulate(self, step: Step) -> None:
+        either(step.index > 0, partial(self.products, with_dq=True), partial(self.products, with_dq=False))
+
+    def products(self, *, with_dq: bool) -> None:
+        """This step's dV and dK, behind the last step's dQ."""
+        order = self.kernel.tuning.order
+        dq = self.start_dq(reserves=order >= 2) if with_dq else None
+        self.start_second()
+        if order % 2 == 0:
+            self.start_first()
+        if dq and order < 2:
+            self.parts.next_free()
+        stage = self.dscores_out._advance()[0]
+        self.dscores.store(self.kernel.dscores.at(stage.address), self.dscores_place)
+        if dq:
+            wgmma.wait(dq, later=2 - order % 2)
+            stage_part(self.parts.latest.address, self.place, list(dq))
+        if order % 2 == 1:
+            self.start_first()
+        if not self.kernel.tuning.late_fence:
+            publish_to_async_units()
+        sync_warp()
+        stage.full.arrive()
+        if dq:
+            self.parts.latest.full.arrive()
+
+    def conclude(self, busy: Value) -> None:
+        with when(busy):
+            dq = self.start_dq()
+            wgmma.wait(dq)
+            self.held[0].latest.free.arrive()
+            stage_part(self.parts.next_free().address, self.place, list(dq))
+            sync_warp()
+            self.parts.latest.full.arrive()
+
+    def start_dq(self, reserves: bool = False) -> Accumulator:
+        if reserves:
+            (a, p), (b, q) = self.dscores_in._advance(), self.parts._advance()
+            wait_all((a.full, p), (b.free, q ^ 1))
+        else:
+            self.dscores_in.next_full()
+        dscores, keys = self.kernel.dscores.at(self.dscores_in.latest.address), self.held_tile(0)
+        if self.kernel.tuning.late_fence:
+            publish_to_async_units()
+        panels = (self.group, 0) if dscores.panels > 1 else (0, self.group)
+        left, right = (replace(t, columns=SIDE).at(t.line(0, p)) for t, p in zip((dscores, keys), panels, strict=True))
+        dq = Accumulator.blank(SIDE)
+        wgmma.multiply(dq, Operand(left, down=True), Operand(right, down=True))
+        return dq

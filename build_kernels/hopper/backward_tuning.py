@@ -20,13 +20,15 @@ class BackwardTuning:
     """Of passing dO or V."""
     held_stages: int = 1
     """Of held K or Q."""
-    ds_stages: int = 2
     dq_stages: int = 1
     lookahead: int = 0
     helper_registers: int = 40
-    in_registers: int = 0
+    early: int = 8
+    masks_first: bool = True
+    early_deltas: int = 0
     turns: int = 0
-    lazy: int = 0
+    late_fence: bool = True
+    together: bool = True
     order: int = 0
     drains: bool = True
     discards: bool = False
@@ -44,7 +46,7 @@ class BackwardTuning:
         total = 1024 + tile_bytes(self.held_stages * HELD_ROWS + self.first_stages * self.tile, spec.head_dim, spec.dtype)
         total += tile_bytes(HELD_ROWS * (gives != ("dv",)) + self.second_stages * self.tile, spec.value_dim, spec.dtype)
         if len(gives) == 3:
-            total += self.ds_stages * tile_bytes(HELD_ROWS, self.tile, spec.dtype) + self.dq_stages * 2 * 4 * 64 * 64
+            total += 2 * tile_bytes(HELD_ROWS, self.tile, spec.dtype) + self.dq_stages * 2 * 4 * 64 * 64
         return total + (gives != ("dq",)) * -(-8 * self.tile * self.first_stages // 1024) * 1024
 
     def check(self, spec: Spec) -> None:
@@ -66,9 +68,9 @@ class BackwardTuning:
 def default(spec: Spec) -> BackwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
     if spec.kind == "backward_dv":
-        return BackwardTuning(80)
+        return BackwardTuning(64)
     if dim <= 128:
         return BackwardTuning(128 if spec.head_dim <= 64 else 64)
     if spec.head_dim + spec.value_dim <= 320:
-        return BackwardTuning(48 if spec.kind == "backward" else 96)
+        return BackwardTuning(32 if spec.biased else 48, helper_registers=24) if spec.kind == 'backward' else BackwardTuning(64 if spec.biased else 96)
     return BackwardTuning(64, second_stages=1)

@@ -82,10 +82,15 @@ class Fragment(Registers):
         chunks = [tile.chunk(row, step % 4 * 2 + (lane_index() >> 4), step // 4) for step in range(self.steps)]
         self.assign(word for chunk in chunks for word in ptx(text, chunk, out=[Int32] * 4))
 
-    def store(self, tile: Tile) -> None:
-        row = (thread_index() >> 5 & 3) * 16 + (lane_index() & 15)
+    @staticmethod
+    def place(first_row: Value) -> Int32:
+        """Where this thread stores its first step, in a tile whose rows from `first_row` on are the fragment's."""
+        row = first_row + (thread_index() >> 5 & 3) * 16 + (lane_index() & 15)
+        return row * LINE + ((lane_index() >> 4 ^ row & 7) << 4)
+
+    def store(self, tile: Tile, place: Int32) -> None:
         for step in range(self.steps):
-            chunk = tile.chunk(row, step % 4 * 2 + (lane_index() >> 4), step // 4)
+            chunk = (place ^ step % 4 * STEP_BYTES) + tile.line(0, step // 4)
             words = (self[4 * step + i] for i in range(4))
             ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", chunk, *words)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from fmha_runtime.catalog import Card, Catalog
@@ -127,6 +128,7 @@ def _inputs(problem: Problem) -> Arguments:
         **nested("shape", shape),
         **nested("scoring", common.scoring(problem)),
         **nested("dsinks", common.table(operands, "dsinks")),
+        "exponent_scale": problem.scale * math.log2(math.e),
         "has_junk": int(is_packed or has_key_lengths(problem)),
     }
     for name in ("dq", "dk", "dv", "out", "dout"):

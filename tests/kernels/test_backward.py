@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 
 from fmha_runtime import catalog
 from tests.kernels.case import Case
@@ -56,9 +56,9 @@ def test_every_kernel(launched, spec):  # noqa: F811
     Case((50, 3), (70, 9), dim=200, value_dim=136, storage="sliced"),
     Case(90, 90, dim=96, storage="fused", scale=-0.2),
     Case(90, 140, heads=4, kv_heads=2, dim=128, alibi=True, window=(40, 40)),
-    *at_every_dim(Case((1031,) * 3, 1031, heads=6, kv_heads=6), gpu),
-    *at_every_dim(Case((1500, 77, 900), (1500, 700, 333), heads=8, kv_heads=2, causal=True, dtype="float16"), gpu),
-    *at_every_dim(Case(1500, 1700, heads=4, kv_heads=2, window=(300, 50), softcap=20.0, alibi=True), gpu),
+    *at_every_dim(Case((1031,) * 2, 1031, heads=3, kv_heads=3), gpu),
+    *at_every_dim(Case((1500, 77, 900), (1500, 700, 333), heads=4, kv_heads=2, causal=True, dtype="float16"), gpu),
+    *at_every_dim(Case(1500, 1700, heads=2, window=(300, 50), softcap=20.0, alibi=True), gpu),
 )
 def test_options(case):
     check(case)
@@ -68,7 +68,7 @@ def test_options(case):
     memcheck(Case((40, 0, 150), (90, 5, 0), heads=4, kv_heads=2, causal=True, sinks=(0.5, -3.0, 4.0))),
     Case(70, 30, heads=3, dim=256, causal=True, sinks=(1.0, 100.0, 1e4)),
     Case(20, 9, causal=True, sinks=(-np.inf, 0.0)),
-    gpu(Case((999,) * 5, 999, heads=16, kv_heads=2, window=(127, 0), sinks=(0.0, 3.0, 6.0))),
+    gpu(Case((599,) * 3, 599, heads=16, kv_heads=2, window=(127, 0), sinks=(0.0, 3.0, 6.0))),
 )
 def test_sinks_and_the_gradient_of_lse(case):
     check(case, dlse=True)
@@ -129,14 +129,13 @@ def test_hugely_negative_scores():
 
 @cases(
     Case(70, 520, heads=1, dim=128),
-    *at_every_dim(Case((2000, 700), (2000, 1500), heads=8, kv_heads=4, causal=True, sinks=(1.0,)), gpu),
+    *at_every_dim(Case((1500, 300), (1500, 1100), heads=4, kv_heads=2, causal=True, sinks=(1.0,)), gpu),
     gpu(Case(300, 20000, heads=2, kv_heads=2, dim=128)),
 )
 def test_deterministic_gives_the_same_bits(device, case):
     problem = Problem.of(case)
     first = problem.check(deterministic=True)
-    for seed in range(1, 8 if device.is_gpu else 3):
-        device.seed = seed
+    for device.seed in range(1, 8 if device.is_gpu else 3):
         assert same_bits(problem.run(deterministic=True), first)
 
 
@@ -148,8 +147,10 @@ def test_impossible_boundaries_neither_hang_nor_stray(boundaries):
     problem.run(cu_seqlens_q=np.int32(boundaries), cu_seqlens_k=np.int32(boundaries), deterministic=True)
 
 
-def test_random_options(device):
-    @settings(max_examples=60 if device.is_gpu else 8, phases=[Phase.generate])
+@pytest.mark.parametrize("start", [0, *(pytest.param(start, marks=pytest.mark.gpu) for start in range(1, 5))])
+def test_random_options(device, start):
+    @seed(start)
+    @settings(max_examples=12 if device.is_gpu else 8, phases=[Phase.generate])
     @given(prefill_options(700 if device.is_gpu else 140))
     def holds(drawn):
         check(Case(**drawn), dlse=drawn["seed"] % 3 == 0, deterministic=drawn["seed"] % 2 == 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from build_kernels.device.backward.workspace import Batch, Workspace
 from build_kernels.device.masks import Window
@@ -48,6 +48,8 @@ class PassArguments:
     dout: TensorMap
     shape: Shape
     scoring: Scoring
+    exponent_scale: Float32
+    """`scale` times log2(e)."""
     order: Order
     dsinks: Table
     has_junk: Int32

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from cutlass import Boolean, Int32
 
 from build_kernels.device.backward.arguments import PassArguments
-from build_kernels.device.backward.schedule import Geometry, Scheduler, Step, Work, WorkQueue
+from build_kernels.device.backward.schedule import Geometry, Scheduler, Step, Work
 from build_kernels.device.backward.workspace import Workspace
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal, Stage
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units, shared_address
 from build_kernels.device.threads import elected, sync_warp
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import ptx, when, where
+from build_kernels.device.work import Queue
 
 Place = tuple[Int32, Int32, Int32]
 """(head, row, batch)"""
@@ -37,14 +38,13 @@ class Statistics:
         self.bytes = 8 * self.rows
         self._data = memory.reserve(feed.ring.stages * self.bytes)
 
-    def addresses(self, stage: Stage) -> tuple[Int32, Int32]:
-        offsets = shared_address(self._data + stage.index * self.bytes)
-        return offsets, offsets + 4 * self.rows
+    def address(self, stage: Stage) -> Int32:
+        return shared_address(self._data + stage.index * self.bytes)
 
     def fetch(self, stage: Stage, workspace: Workspace, slot: Int32, row: Int32, barrier: Barrier) -> None:
         copy = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {4 * self.rows}, [$2];"
-        for address, array in zip(self.addresses(stage), (workspace.offsets, workspace.deltas), strict=True):
-            ptx(copy, address, workspace.statistic(array, slot, row), barrier.address)
+        for i, array in enumerate((workspace.offsets, workspace.deltas)):
+            ptx(copy, self.address(stage) + 4 * i * self.rows, workspace.statistic(array, slot, row), barrier.address)
 
 
 class _Fetcher:
@@ -80,15 +80,15 @@ class Loader:
     lookahead: int
     """How many tiles ahead the passing side is brought into L2."""
 
-    def run(self, arguments: PassArguments, queue: WorkQueue) -> None:
+    def run(self, arguments: PassArguments, queue: Queue) -> None:
         held, passing = ([_Fetcher(f, getattr(arguments, f.name)) for f in side] for side in (self.held, self.passing))
-        for address in Scheduler(arguments.shape, arguments.order, self.geometry).fill(queue):
-            work = Work.read(address)
+        for read in Scheduler(arguments.shape, arguments.order, self.geometry).fill(queue):
+            work = read()
             _prefetch(held, (work.held_head, work.held_row, work.held_batch), work.count > 0)
             for step in work.steps(self.geometry.passing):
-                self._fetch_passing(passing, arguments, Work.read(address), step)
+                self._fetch_passing(passing, arguments, read(), step)
                 with when(step.index == 0):  # later than the first passing tile, whose stage is free sooner
-                    self._fetch_held(held, arguments, Work.read(address))
+                    self._fetch_held(held, arguments, read())
 
     def _fetch_held(self, fetchers: Sequence[_Fetcher], arguments: PassArguments, work: Work) -> None:
         ragged = (work.used < self.geometry.held) & (arguments.has_junk != 0)

@@ -6,8 +6,9 @@ tile to the shortest. A block only ever waits for earlier tickets, which running
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Boolean, Int32
 
@@ -15,9 +16,9 @@ from build_kernels.device.backward.arguments import Order, Shape
 from build_kernels.device.backward.workspace import Entry
 from build_kernels.device.masks import Window
 from build_kernels.device.memory import Record, fetch_add
-from build_kernels.device.pipeline import Cursor, Ring
+from build_kernels.device.pipeline import Cursor
+from build_kernels.device.schedule import in_sections
 from build_kernels.device.sequences import Walk
-from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import from_lane, lane_index, uniform
 from build_kernels.device.tracing import Value, Variable, ceil_div, either, loop, maximum, minimum, repeat, when, where
 from build_kernels.device.work import Queue
@@ -94,16 +95,12 @@ class Work(Record):
             head.value = where(wraps, 0, head.value + 1)
 
 
-class WorkQueue(Queue):
-    def __init__(self, memory: SharedMemory, readers: int) -> None:
-        self.ring = Ring(memory, self.DEPTH, Work.size(), readers=readers)
-
-    def addresses(self) -> Iterator[Int32]:
-        """A loop on the GPU over each piece of work. Reading it afresh wherever it is needed saves registers."""
-        cursor = Cursor(self.ring)
-        with repeat(lambda: self.take(cursor) > 0):
-            yield cursor.latest.address
-            cursor.latest.free.arrive()
+def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
+    """A loop on the GPU over each piece of work. Reading it afresh wherever it is needed saves registers."""
+    cursor = Cursor(queue.ring)
+    with repeat(lambda: queue.take(cursor) > 0):
+        yield partial(Work.read, cursor.latest.address)
+        cursor.latest.free.arrive()
 
 
 class Scheduler:
@@ -111,8 +108,8 @@ class Scheduler:
         self._shape, self._order, self._geometry = shape, order, geometry
         self._heads = shape.kv_heads if geometry.holds_keys else shape.heads
 
-    def fill(self, queue: WorkQueue) -> Iterator[Int32]:
-        """A loop on the GPU that queues work and gives its address. The next ticket is drawn when the body is done."""
+    def fill(self, queue: Queue) -> Iterator[Callable[[], Work]]:
+        """A loop on the GPU that queues work. The next ticket is drawn when the body is done."""
         batch, heads, cursor = self._shape.batch, self._heads, Cursor(queue.ring)
         side = batch.keys if self._geometry.holds_keys else batch.queries
         walk = Walk(batch, lambda entry: self._tiles(entry) * heads)
@@ -138,7 +135,7 @@ class Scheduler:
 
         with repeat(more):
             queue.put(cursor, self._work(batch[number.value], head.value, tile.value))
-            yield cursor.latest.address
+            yield partial(Work.read, cursor.latest.address)
         queue.close(cursor)
 
     def _rows(self, entry: Entry) -> Int32:
@@ -148,13 +145,9 @@ class Scheduler:
         return ceil_div(self._rows(entry), self._geometry.held)
 
     def _place(self, ticket: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
-        """The head and the tile. The odd section comes first, so that the last is whole and ends in many short tiles."""
-        width = minimum(ceil_div(self._order.section_tiles, tiles), heads)
-        missing = (width - heads % width) % width
-        first = maximum((ticket // tiles + missing) // width * width - missing, 0)
-        width = where(first == 0, width - missing, width)
-        within = ticket - first * tiles
-        return first + within % width, within // width if self._geometry.holds_keys else tiles - 1 - within // width
+        """The head and the tile. Under a causal mask the longest tiles are the first of keys, and the last of queries."""
+        head, tile = in_sections(ticket, heads, tiles, self._order.section_tiles)
+        return head, tiles - 1 - tile if self._geometry.holds_keys else tile
 
     def _work(self, entry: Entry, head: Int32, tile: Int32) -> Work:
         shape, geometry, group = self._shape, self._geometry, self._shape.heads // self._shape.kv_heads
