@@ -102,7 +102,7 @@ def _record(name: str, definitions: Mapping[str, Any]) -> Variant:
 def _arrays(dtypes: object) -> tuple[_Array, ...]:
     if not isinstance(dtypes, Sequence) or isinstance(dtypes, str) or len(dtypes) > MOST_AUX:
         raise ValueError(f'AUX lists the dtypes of up to {MOST_AUX} arrays, as in AUX = ["int32"]')
-    names = [name if name in AUX_KINDS else spelling.dtype(name) for name in (str(d).split(".")[-1] for d in dtypes)]
+    names = [spelling.dtype(name) if "f" in name else name for name in (str(d).split(".")[-1].lower() for d in dtypes)]
     if unknown := [name for name in names if name not in AUX_KINDS]:
         raise spelling.unknown("dtype of aux", unknown[0], AUX_KINDS)
     return tuple(_Array(position, name) for position, name in enumerate(names))

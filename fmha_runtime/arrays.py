@@ -67,8 +67,8 @@ class Number(Kind):
         return (self, float(array)), 0
 
     def view(self, signature: Signature) -> View:
-        if not abs(signature[1]) < 3e38:
-            raise ArgumentError(f"is {signature[1]}; need a finite float32")
+        if not 0 <= signature[1] < 3e38:
+            raise ArgumentError(f"is {signature[1]}; need a finite float32 that is not negative")
         return View(Layout((), (), "float32"), None, writable=False, number=signature[1])
 
 

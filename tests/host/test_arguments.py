@@ -205,9 +205,12 @@ SHAPES = st.lists(st.sampled_from([0, 1, 2, 3, 4, 5, 7, 64]), max_size=4)
 ARRAYS = st.tuples(SHAPES, st.sampled_from(["bfloat16", "float32", "int32", FP8]))
 
 
+ARRAY_NAMES = [*(name for name in FORWARD.names if not name.startswith("aux")), "aux"]
+
+
 @given(
     st.dictionaries(st.sampled_from(Options._fields), JUNK, max_size=2),
-    st.dictionaries(st.sampled_from(FORWARD.names), JUNK | ARRAYS.map(lambda facts: Layout.of(*facts)), max_size=2),
+    st.dictionaries(st.sampled_from(ARRAY_NAMES), JUNK | ARRAYS.map(lambda facts: Layout.of(*facts)), max_size=2),
 )
 def test_any_arguments_are_launched_or_refused(cu, options, changes):
     arrays = {n: empty(*x.shape, dtype=x.dtype) if isinstance(x, Layout) else x for n, x in changes.items()}

@@ -164,4 +164,5 @@ def test_format_1_is_still_read():
         "q", "tensor_map", 128, ("dim", "head", "row", "batch"), (64, 1, 80, 1), 128
     )
     assert [parameter.kind for parameter in forward.parameters[1:]] == ["pointer", "int32", "int64", "float32"]
+    assert (decode.aux_dtypes, decode.aux_ranks) == (("int32",), (1,))
     assert decode.parameters == (forward.parameters[4], forward.parameters[0])
