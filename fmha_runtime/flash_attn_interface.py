@@ -42,7 +42,8 @@ def flash_attn_func(
 ) -> Any:
     """Dense attention. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
     refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits)
+    options = _options(softmax_scale, causal, window_size, softcap, num_splits)
+    options |= _descales(q, k, q_descale, k_descale, v_descale)
     return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
 
 
@@ -73,9 +74,10 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed sequences. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
     refuse(seqused_q=seqused_q, qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits)
+    options = _options(softmax_scale, causal, window_size, softcap, num_splits)
     options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_k=seqused_k)
     options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    options |= _descales(q, k, q_descale, k_descale, v_descale)
     return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
 
 
@@ -105,7 +107,8 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; "
             "need (batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)"
         )
-    options = _options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits=1)
+    options = _options(softmax_scale, causal, window_size, softcap, num_splits=1)
+    options |= _descales(q, k, q_descale, k_descale, v_descale)
     return attend(q, k, v, **options, deterministic=deterministic, return_lse=return_attn_probs)
 
 
@@ -151,7 +154,8 @@ def flash_attn_with_kvcache(
         q,
         Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table),
         Append(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens),
-        **_options(softmax_scale, causal, (q_descale, k_descale, v_descale), window_size, softcap, num_splits),
+        **_options(softmax_scale, causal, window_size, softcap, num_splits),
+        **_descales(q, k_cache, q_descale, k_descale, v_descale),
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=None if cu_seqlens_q is None else max_seqlen_q,
         return_lse=return_softmax_lse,
@@ -171,8 +175,11 @@ def flash_attn_combine(
     return out, lse.mT
 
 
-def _options(
-    scale: float | None, causal: bool, descales: Sequence[Any], window: Sequence[int], softcap: float, num_splits: int
-) -> dict[str, Any]:
-    options = {"scale": scale, "causal": causal, "window": window, "softcap": softcap, "num_splits": max(num_splits, 0)}
-    return options | dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
+def _options(scale: float | None, causal: bool, window: Any, softcap: float, num_splits: int) -> dict[str, Any]:
+    return {"scale": scale, "causal": causal, "window": window, "softcap": softcap, "num_splits": max(num_splits, 0)}
+
+
+def _descales(q: Tensor, k: Tensor, q_descale: Any, k_descale: Any, v_descale: Any) -> dict[str, Any]:
+    """Those of fp8 tensors. Servers pass all three whatever the dtypes."""
+    descales = {"k_descale": k_descale, "v_descale": v_descale} if k.element_size() == 1 else {}
+    return descales | {"q_descale": q_descale} if q.element_size() == 1 else descales

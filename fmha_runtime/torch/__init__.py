@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from fmha_runtime import api
-from fmha_runtime.torch import operators
-from fmha_runtime.torch.operators import is_traced
+from fmha_runtime.torch import operators, passes
 
 __all__ = ["attention"]
 
@@ -23,16 +23,42 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     """
     if _is_any_autocast_enabled():
         q, k, v, options = _autocast(q, k, v, options)
-    if is_traced(q, k, v):
-        run = operators.attention
+    if _is_traced(q, k, v):
+        out, lse = operators.run_forward(passes.checked(q, k, v, deterministic, options))
     elif is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad or getattr(options.get("sinks"), "requires_grad", False)
     ):
-        run = operators.EagerAttention.apply
+        out, lse = EagerAttention.apply(q, k, v, options.get("sinks"), passes.checked(q, k, v, deterministic, options))
     else:
         return api.attention(q, k, v, **options)
-    out, lse = run(*operators.arguments(q, k, v, deterministic=deterministic, **options))
     return (out, lse) if options.get("return_lse") else out
+
+
+def _is_traced(q: Tensor, k: Tensor, v: Tensor) -> Any:
+    """Whether a compiler, a mode or a tensor subclass has to see a call. If not, it is spared the dispatcher's cost."""
+    return (
+        is_dynamo_compiling()
+        or not type(q) is type(k) is type(v) is Tensor
+        or q.is_meta
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+class EagerAttention(torch.autograd.Function):
+    """A call that only autograd has to see."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, arguments: passes.Arguments) -> Any:
+        results = passes.run_forward(arguments)
+        passes.remember(ctx, arguments, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        is_seen = is_grad_enabled() or _is_traced(dout, dout, dout)
+        return *passes.differentiate(ctx, dout, dlse, operators.run_backward if is_seen else passes.run_backward), None
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:

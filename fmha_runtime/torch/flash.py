@@ -17,17 +17,14 @@ from fmha_runtime.torch.caches import Rotary, Tokens, left_padded
 def refuse(**options: Any) -> None:
     """For the options that have no counterpart here. Each must be off: None or 0."""
     for name, value in options.items():
-        if value is not None and (isinstance(value, (Tensor, bool)) or value != 0):
+        if value is not None and (isinstance(value, (bool, Tensor)) or value != 0):
             raise ArgumentError(f"{name} was given, and fmha-aot does not have that option; leave it at its default")
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attention` with FlashAttention's leniency, which copies where it must."""
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if f"{name}_descale" in options and tensor.element_size() > 1:  # servers pass descales whatever the dtype
-            del options[f"{name}_descale"]
     for name in ("max_seqlen_q", "max_seqlen_k"):
-        if isinstance(options.get(name), Tensor):
+        if name in options and isinstance(options[name], Tensor):
             options[name] = int(options[name])
     dim, value_dim = q.shape[-1], v.shape[-1]
     if dim % 8 or value_dim % 8:
@@ -35,7 +32,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         scale = dim**-0.5 if options["scale"] is None else options["scale"]
         out, lse = attend(q, k, v, **{**options, "scale": scale, "return_lse": True})
         return (out[..., :value_dim], lse) if options["return_lse"] else out[..., :value_dim]
-    return attention(*(x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v)), **options)
+    if not q.stride()[-1] == k.stride()[-1] == v.stride()[-1] == 1:
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    return attention(q, k, v, **options)
 
 
 @dataclass(frozen=True)

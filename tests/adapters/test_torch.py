@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import fmha_runtime as fmha
 from fmha_runtime import backward
-from fmha_runtime.torch import attention, operators
+from fmha_runtime.torch import attention, operators, passes
 from tests.adapters import plain
 from tests.adapters.plain import check, integers, normal
 
@@ -74,16 +74,20 @@ def test_sinks_alone_can_need_a_gradient(torch_device, qkv):
 
 
 def test_a_call_with_no_gradient_goes_straight_to_the_core(qkv, monkeypatch):
-    monkeypatch.delattr(operators, "arguments")
+    monkeypatch.delattr(passes, "checked")
     assert_same(attention(*qkv, causal=True), fmha.attention(*qkv, causal=True))
     with torch.no_grad():
         out = torch.empty_like(qkv[0])
         assert attention(*(x.requires_grad_() for x in qkv), out=out) is out
 
 
+def in_order(q, k, v, parameters=operators.FORWARD, deterministic=False, results=(), **options):
+    return operators.in_order(parameters, passes.checked(q, k, v, deterministic, options) | dict(results))
+
+
 def test_opcheck(torch_device, leaves):
     sinks = normal(torch_device, 2, dtype=torch.float32).requires_grad_()
-    arguments = operators.arguments(*leaves, sinks=sinks, causal=True, deterministic=True)
+    arguments = in_order(*leaves, sinks=sinks, causal=True, deterministic=True)
     torch.library.opcheck(operators.attention, arguments)
 
 
@@ -91,17 +95,18 @@ def test_opcheck(torch_device, leaves):
 def test_opcheck_of_packed_paged_and_backward_calls(torch_device, qkv):
     q, k, v = (x[0] for x in qkv)
     packing = {"cu_seqlens_q": integers(torch_device, 0, 7, 20), "cu_seqlens_k": integers(torch_device, 0, 9, 33)}
-    packed = operators.arguments(*(x.clone().requires_grad_() for x in (q, k, v)), **packing, max_seqlen_q=13)
+    packed = in_order(*(x.clone().requires_grad_() for x in (q, k, v)), **packing, max_seqlen_q=13)
     torch.library.opcheck(operators.attention, packed)
 
     pages = normal(torch_device, 3, 16, 1, 64, dtype=torch.float8_e4m3fn)
     paging = {"page_table": integers(torch_device, [2, 0]), "seqlens_k": integers(torch_device, 25), "k_descale": 0.5}
-    paged = operators.arguments(qkv[0].to(pages.dtype), pages, pages, **paging)
+    paged = in_order(qkv[0].to(pages.dtype), pages, pages, **paging)
     torch.library.opcheck(operators.attention, paged, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
 
     out, lse = attention(*qkv, return_lse=True)
-    shared = operators.arguments(*qkv, deterministic=True)[: len(operators._SHARED)]
-    torch.library.opcheck(operators.attention_backward, (*shared, torch.randn_like(out), out, lse, None))
+    results = {"dout": torch.randn_like(out), "out": out, "lse": lse}
+    arguments = in_order(*qkv, operators.BACKWARD, deterministic=True, results=results)
+    torch.library.opcheck(operators.attention_backward, arguments)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])

@@ -164,8 +164,15 @@ def test_gradients_of_a_training_step(torch_device, family, padding):
 def test_a_long_packed_training_step(torch_device, family):
     ids = tokens(torch_device, length=700)
     positions = torch.stack([torch.arange(700) % period for period in (300, 611)]).to(torch_device)
-    inputs = {"input_ids": ids, "position_ids": positions, "labels": ids}
-    compare(family, torch_device, lambda model: training_step(model, **inputs), factor=3)
+
+    def run(model):
+        masks = None
+        if model.config._attn_implementation == "eager":  # gpt-oss makes its own masks with no regard to positions
+            embeddings = model.get_input_embeddings()(ids)
+            masks = masking_utils.create_masks_for_generate(model.config, embeddings, None, None, positions)
+        return training_step(model, input_ids=ids, position_ids=positions, attention_mask=masks, labels=ids)
+
+    compare(family, torch_device, run, factor=3)
 
 
 @pytest.mark.parametrize("told_by", ["the mask", "positions", "bounds"])
