@@ -31,15 +31,19 @@ def multiply(
     shape = ROWS * cluster.size >> 4 << 24 | result.columns >> 3 << 17
     instruction = shape | down << 16 | code << 10 | code << 7 | 1 << 4
     steps = (right.rows if down else right.columns) * ITEM_BYTES[right.dtype] // STEP_BYTES
-    setup = f".reg .b64 a, b; mov.b64 b, {{$2, {DESCRIPTOR_HIGH}}};"
-    if isinstance(left, Tile):
-        setup += f" mov.b64 a, {{$1, {DESCRIPTOR_HIGH}}};"
-    source = "a" if isinstance(left, Tile) else "[$1]"
-    text = f"{{ {setup} tcgen05.mma.{cluster.qualifier}.kind::{kind} [$0], {source}, b, {instruction}, $3; }}"
+    # One block of text, with the steps' offsets as constants. Or else the compiler hoists every descriptor out of the
+    # caller's loop, and runs out of uniform registers.
+    lines = [".reg .b32 low; .reg .b64 a, b;"]
+    for step in range(steps):
+        lines.append(f"add.s32 low, $2, {advance(right, step, down)}; mov.b64 b, {{low, {DESCRIPTOR_HIGH}}};")
+        if isinstance(left, Tile):
+            lines.append(f"add.s32 low, $1, {advance(left, step)}; mov.b64 a, {{low, {DESCRIPTOR_HIGH}}};")
+        source = "a" if isinstance(left, Tile) else f"[$1 + {step * STEP_BYTES // 4}]"
+        adds = "$4" if step else "$3"
+        lines.append(f"tcgen05.mma.{cluster.qualifier}.kind::{kind} [$0], {source}, b, {instruction}, {adds};")
+    a = descriptor(left) if isinstance(left, Tile) else left.address
     with when(elected()):
-        for step in range(steps):
-            a = descriptor(left, step) if isinstance(left, Tile) else left.address + step * STEP_BYTES // 4
-            ptx(text, result.address, a, descriptor(right, step, down), Boolean(True if step else add))
+        ptx("\n".join(["{", *lines, "}"]), result.address, a, descriptor(right, down), Boolean(add), True)
 
 
 def commit(cluster: Cluster, barrier: Barrier) -> None:
@@ -53,8 +57,12 @@ def commit(cluster: Cluster, barrier: Barrier) -> None:
             ptx(f"{text}.b64 [$0];", barrier.address)
 
 
-def descriptor(tile: Tile, step: int, down: bool = False) -> Int32:
-    """The low word: where this step starts and, if it goes `down`, the distance between panels."""
+def descriptor(tile: Tile, down: bool = False) -> Int32:
+    """The low word: where the tile starts and, for a product that goes `down` it, the distance between its panels."""
+    return ((tile.address & 0x3FFFF) >> 4) + ((tile.panel_bytes >> 4 if down else 1) << 16)
+
+
+def advance(tile: Tile, step: int, down: bool = False) -> int:
+    """What to add to the descriptor for this step."""
     panel, within = divmod(step * STEP_BYTES, LINE)
-    offset = step * STEP_BYTES // ITEM_BYTES[tile.dtype] * LINE if down else panel * tile.panel_bytes + within
-    return ((tile.address & 0x3FFFF) >> 4) + ((offset >> 4) + ((tile.panel_bytes >> 4 if down else 1) << 16))
+    return (step * STEP_BYTES // ITEM_BYTES[tile.dtype] * LINE if down else panel * tile.panel_bytes + within) >> 4

@@ -31,7 +31,8 @@ def test_each_weight_is_stored_once_and_where_the_product_reads_it(dtype, keys):
     if keys == 128:
         assert sorted(stored) == list(range(tile.address, tile.address + 16384 * size, size))
 
-    descriptors = [mma.DESCRIPTOR_HIGH << 32 | mma.descriptor(tile, step) for step in range(keys * size // 32)]
+    first = mma.DESCRIPTOR_HIGH << 32 | mma.descriptor(tile)
+    descriptors = [first + mma.advance(tile, step) for step in range(keys * size // 32)]
     operands = [tcgen05.operand(bits, {1: "e4m3", 2: "bf16"}[size], 128, False) for bits in descriptors]
     chunks = np.concatenate([operand.table for operand in operands], axis=1)
     read = (16 * chunks[..., None] + np.arange(0, 16, size)).reshape(128, keys)
