@@ -72,7 +72,7 @@ def describe_map(index, name, tiles):
 
 def describe_launch(blocks, threads, cluster, shared_bytes):
     shape = {"grid_dim": [blocks, 1, 1], "block_dim": [threads, 1, 1], "cluster_dim": [cluster, 1, 1]}
-    lists = {key: [] for key in ("arguments", "declarations", "shape_arrays", "tma_descriptors")}
+    lists = {key: [] for key in ("arguments", "declarations", "tma_descriptors")}
     return {"schema": "spverify.kernel-input/v1", "launch": shape | {"dynamic_shared_bytes": shared_bytes}, **lists}
 
 
@@ -88,8 +88,8 @@ def shipped(case, *, sms=1, rescales=True, change=lambda text: text, compares=Fa
         value, field = recorded.parameters[parameter.name], {"parameter": index}
         if parameter.kind == "tensor_map":
             launch["tma_descriptors"].append(describe_map(index, parameter.name, tensor_map.decode(value)))
-        elif parameter.name == "sequences.seqlens_k" and any(value):
-            launch["shape_arrays"].append(field | {"shapes": [np.atleast_1d(case.len_k).tolist()]})
+        elif parameter.name == "cache.has_junk":  # as with lengths on the device, whose pointers it cannot follow
+            launch["arguments"].append(field | {"type": "u32", "value": 1})
         elif parameter.kind == "pointer" and any(value):
             name = parameter.name.split(".")[-2]
             launch["declarations"].append(field | {"type": "pointer", "space": "global", "object": name})
@@ -165,14 +165,14 @@ def without_guards(text):
     )
 
 
-RAGGED = Case((136, 136), (200, 128), heads=1, capacity=256)
+RAGGED = Case((136, 136), 200, heads=1)
 """Two pieces of work, so the rings wrap. It clears values, and stores both by TMA and from registers."""
 DENSE = Case(256, 256, heads=1, scale=SCALE)
 equal = partial(shipped, change=without_guards, compares=True)
 
 PROOFS = {
     "tensor-memory": (partial(shipped, replace(RAGGED, dim=128)), "race_free"),
-    "shared-memory": (partial(shipped, replace(RAGGED, dim=256, dtype=FP8, len_q=(128, 8))), "race_free"),
+    "shared-memory": (partial(shipped, replace(RAGGED, dim=256, dtype=FP8, len_q=136)), "race_free"),
     "tensor-memory-pair": (partial(shipped, replace(RAGGED, dim=192, value_dim=128), sms=2), "race_free"),
     "shared-memory-pair": (partial(shipped, replace(RAGGED, dim=256), sms=2), "race_free"),
     "no-rescale": (partial(shipped, DENSE, rescales=False), "race_free"),

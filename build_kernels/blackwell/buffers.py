@@ -22,7 +22,7 @@ from fmha_runtime.manifest import Spec
 
 
 @dataclass(frozen=True)
-class Arguments(ForwardArguments):
+class BlackwellArguments(ForwardArguments):
     out: TensorMap
 
 

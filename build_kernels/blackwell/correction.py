@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cutlass import Boolean, Float32
 
-from build_kernels.blackwell.buffers import Arguments, Buffers, thread_row
+from build_kernels.blackwell.buffers import BlackwellArguments, Buffers, thread_row
 from build_kernels.blackwell.pipelines import End
 from build_kernels.blackwell.tensor_memory import BURST, Region
 from build_kernels.blackwell.tuning import NOTE_BYTES
@@ -25,12 +25,12 @@ from build_kernels.device.work import Queue, Work
 WHOLE_ROW = Columns(0, 2)
 
 
-def _goes_by_tma(work: Work, arguments: Arguments, row_group: Value) -> Boolean:
+def _goes_by_tma(work: Work, arguments: BlackwellArguments, row_group: Value) -> Boolean:
     """TMA would write all of a group's rows, so it gets only those groups whose rows are all this work's."""
     return (work.partial < 0) & (work.tokens >= (row_group + 1) * arguments.packing.group_tokens)
 
 
-def run_correction(buffers: Buffers, queue: Queue, arguments: Arguments, allocation: Region) -> None:
+def run_correction(buffers: Buffers, queue: Queue, arguments: BlackwellArguments, allocation: Region) -> None:
     """After each product into a group's output comes one note from its softmax: a factor, or at last the total."""
     staging = buffers.staging.writer()
     groups = [Correction(buffers, arguments, allocation, group, staging) for group in range(buffers.groups)]
@@ -45,7 +45,9 @@ def run_correction(buffers: Buffers, queue: Queue, arguments: Arguments, allocat
 class Correction:
     """One thread's row of one group's output."""
 
-    def __init__(self, buffers: Buffers, arguments: Arguments, allocation: Region, group: int, staging: End) -> None:
+    def __init__(
+        self, buffers: Buffers, arguments: BlackwellArguments, allocation: Region, group: int, staging: End
+    ) -> None:
         self._buffers, self._arguments, self._staging = buffers, arguments, staging
         self._notes, self._products = buffers.notes.reader(group), buffers.output.reader(group)
         self._output, self._row_group = buffers.output_in(allocation, group), buffers.row_group(group)
@@ -87,7 +89,7 @@ class Correction:
             replace(self._writer, first_column=first).write(work, [self._output.part(first, BURST).load()], [factor])
 
 
-def run_store(buffers: Buffers, queue: Queue, arguments: Arguments) -> None:
+def run_store(buffers: Buffers, queue: Queue, arguments: BlackwellArguments) -> None:
     staging, copy = buffers.staging.reader(), "cp.async.bulk.tensor.4d.global.shared::cta.tile.bulk_group"
     arguments.out.warm()
     for work, _ in queue:

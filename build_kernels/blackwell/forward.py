@@ -21,7 +21,7 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from build_kernels.blackwell import mma
-from build_kernels.blackwell.buffers import Arguments, Buffers, thread_row
+from build_kernels.blackwell.buffers import BlackwellArguments, Buffers, thread_row
 from build_kernels.blackwell.correction import WHOLE_ROW, run_correction, run_store
 from build_kernels.blackwell.loader import Loader
 from build_kernels.blackwell.steps import Step, steps
@@ -44,7 +44,7 @@ MMA_WARP = 2
 
 
 class Kernel:
-    Arguments = Arguments
+    Arguments = BlackwellArguments
 
     def __init__(self, spec: Spec, tuning: BlackwellTuning) -> None:
         self.spec, self.tuning = spec, tuning
@@ -58,7 +58,7 @@ class Kernel:
         self.shared_bytes = memory.bytes
         self.tiles = {"q": buffers.q_tile, "k": buffers.k_tile, "v": buffers.v_tile, "out": buffers.out_tile}
 
-    def run(self, arguments: Arguments, custom: Custom | None = None) -> None:
+    def run(self, arguments: BlackwellArguments, custom: Custom | None = None) -> None:
         buffers, queue, tuning, groups = self.buffers, self.queue, self.tuning, self.tile_q // ROWS
         self.memory.initialise()
         with self.tensor_memory.allocated() as allocation:
@@ -140,7 +140,7 @@ class Group:
     """A warpgroup that does the softmax."""
 
     def __init__(
-        self, kernel: Kernel, arguments: Arguments, custom: Custom | None, allocation: Region, group: Int32
+        self, kernel: Kernel, arguments: BlackwellArguments, custom: Custom | None, allocation: Region, group: Int32
     ) -> None:
         self._buffers = buffers = kernel.buffers
         self._queue, self._region = kernel.queue, buffers.scores_in(allocation, group)

@@ -7,7 +7,7 @@ from functools import partial
 
 from cutlass import Int32
 
-from build_kernels.blackwell.buffers import Arguments, Buffers
+from build_kernels.blackwell.buffers import BlackwellArguments, Buffers
 from build_kernels.blackwell.cluster import Cluster
 from build_kernels.blackwell.steps import Step, steps
 from build_kernels.device.loaders import fetch
@@ -39,7 +39,7 @@ def _source(cluster: Cluster, source: TensorMap, first_column: Value = 0) -> Ten
 
 
 class Loader:
-    def __init__(self, buffers: Buffers, queue: Queue, arguments: Arguments) -> None:
+    def __init__(self, buffers: Buffers, queue: Queue, arguments: BlackwellArguments) -> None:
         self._buffers, self._queue, self._arguments, cluster = buffers, queue, arguments, buffers.cluster
         self._q, self._k = _source(cluster, arguments.q), _source(cluster, arguments.k)
         self._v = _source(cluster, arguments.v, cluster.rank * buffers.v_tile.columns)

@@ -49,8 +49,10 @@ class Route:
 
     @classmethod
     def of(cls, pipeline: Pipelines, tile: Tile, groups: int) -> Route:
-        """Weights in tensor memory overwrite their scores, and so hold up the next. That suits two groups, which
-        take turns anyway. A lone group has its next scores computed under its softmax instead."""
+        """Weights in tensor memory overwrite their scores, and so hold up the next ones.
+
+        That suits two groups, which take turns anyway. A lone group needs its next scores made under its softmax.
+        """
         if groups == 1:
             return cls(pipeline(Threads(), Mma(), tile.bytes), tile, in_shared_memory=True)
         return cls(pipeline(Threads(in_tensor_memory=True), Mma(), copies=groups), tile, in_shared_memory=False)
