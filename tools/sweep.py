@@ -9,8 +9,8 @@ Each table of the file names kernels as artifacts/kernels.toml does, and lists t
 \b
     [[kernels]]
     head_dim = 128
-    candidates.wide = { tile_k = 176, q_in_registers = false }
-    grid = { stages = [2, 3], turns = [true, false] }
+    candidates.wide = { tile_k = 176, order = "paired", q_stages = 1 }
+    grid = { tile_k = [96, 128], order = ["paired", "overlapped"] }
 """
 
 from __future__ import annotations

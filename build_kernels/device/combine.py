@@ -15,7 +15,7 @@ from build_kernels.device.shared import Tile
 from build_kernels.device.softmax import LOWEST
 from build_kernels.device.threads import WARP, block_index, follow_previous_launch, lane_index, thread_index
 from build_kernels.device.tracing import Registers, Variable, ceil_div, loop, minimum, when, where
-from build_kernels.tuning import NoTuning
+from build_kernels.limits import NoTuning
 from fmha_runtime.manifest import Spec
 
 WARPS = 4

@@ -49,8 +49,7 @@ class CacheLoader:
     delivery of a sequence's last tile itself, and zeroes the rows past the end before it passes the tile on.
     """
 
-    def __init__(self, memory: SharedMemory, tile: Tile, stages: int, readers: int, *, clears: bool, mode: int = 0) -> None:
-        self.mode = mode
+    def __init__(self, memory: SharedMemory, tile: Tile, stages: int, readers: int, *, clears: bool) -> None:
         self.tile = tile
         self.ring = Ring(memory, stages, tile.bytes, readers=readers)
         self._delivered = Signal(memory) if clears else None
@@ -67,19 +66,14 @@ class CacheLoader:
                     queue.running_low.barrier.arrive(only_if=index == maximum(tiles - 2, 0))
                 first_key = work.first_key + index * self.tile.rows
                 page = _first_page(cache, work, first_key, self.tile.rows)  # arrives during the wait
-                if self.mode == 1:
-                    row = lane_index() * cache.copy_rows
-                    with when(page != NO_PAGE):
-                        source.prefetch(self.tile, (work.kv_head, cache.page_size.remainder(first_key + row), page))
-                    sync_warp()
                 stage = cursor.next_free()
                 tile = self.tile.at(stage.address)
                 if not (self._delivered and wait_for_delivery):
-                    fetch(tile, source, cache, work, first_key, stage.full, page, self.mode)
+                    fetch(tile, source, cache, work, first_key, stage.full, page)
                     continue
                 ragged = (work.length - first_key < tile.rows) & (cache.has_junk != 0)
                 barrier = Barrier(where(ragged, self._delivered.barrier.address, stage.full.address))
-                fetch(tile, source, cache, work, first_key, barrier, page, self.mode)
+                fetch(tile, source, cache, work, first_key, barrier, page)
                 with when(ragged):
                     wait_for_delivery()
                     tile.clear_from(maximum(work.length - first_key, 0))
@@ -89,7 +83,7 @@ class CacheLoader:
 
 
 def fetch(
-    tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier, page: Value = None, mode: int = 0
+    tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier, page: Value = None
 ) -> None:
     """`page` is this lane's first, if it has been looked up."""
 
@@ -109,15 +103,8 @@ def fetch(
                 source.load(tile, place, barrier, row)
             lane.value += 1
 
-    def by_lane() -> None:
-        mine = Variable(page)
-        for row in loop(lane_index() * cache.copy_rows, tile.rows, WARP * cache.copy_rows):
-            source.load(tile, (work.kv_head, cache.page_size.remainder(first_key + row), mine.value), barrier, row)
-            mine.value = _page(cache, work, first_key, row + WARP * cache.copy_rows, tile.rows)
-        sync_warp()
-
     barrier.expect(tile.bytes)
-    either(cache.page_table == 0, contiguous, by_lane if mode == 2 else paged)
+    either(cache.page_table == 0, contiguous, paged)
 
 
 def _first_page(cache: Cache, work: Work, first_key: Int32, rows: int) -> Int32:

@@ -6,8 +6,8 @@ Pipelines      work    scheduler -> all           Q       loader -> one group
                K, V    loader -> [widener ->] all groups; for MLA, V is the first columns of K's tile
 Shared memory  the rings of Q, K and V, and a kilobyte of barriers and work. The output goes from registers to memory.
 
-A step issues the last tile's weights times V and then this tile's Q times K, and does the softmax while the other
-groups use the tensor cores. Steps run on across pieces of work: one piece is written out under the next one's Q K.
+A step multiplies the last tile's weights by V and Q by this tile's K, in one of the orders that `tuning` describes, and
+then does this tile's softmax. Steps run on across pieces of work: one's last P V shares a step with the next's Q K.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ from build_kernels.device.variants import Custom
 from build_kernels.device.widen import Widener
 from build_kernels.device.work import Queue, Work
 from build_kernels.hopper import wgmma
-from build_kernels.tuning import EAGER, OVERLAPPED, PAIRED, ForwardTuning, forward_types
+from build_kernels.hopper.tuning import EAGER, OVERLAPPED, PAIRED, ForwardTuning
+from build_kernels.limits import forward_types
 from fmha_runtime.manifest import Spec
 
 
@@ -62,12 +63,9 @@ class Kernel:
 
     def _feed(self, columns: int, dtype: str, *, clears: bool) -> tuple[CacheLoader, CacheLoader | Widener]:
         """The loader of a cache, and the last link of the chain that brings it to the tensor cores as `dtype`."""
-        tile, direct, readers = (
-            Tile(self.tile_k, columns, self.spec.kv_dtype),
-            dtype == self.spec.kv_dtype,
-            4 * self.groups,
-        )
-        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears, mode=self.tuning.mode)
+        tile, readers = Tile(self.tile_k, columns, self.spec.kv_dtype), 4 * self.groups
+        direct = dtype == tile.dtype
+        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears)
         if direct:
             return loader, loader
         self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers))
@@ -101,23 +99,22 @@ class Group:
     def __init__(self, kernel: Kernel, arguments: ForwardArguments, custom: Custom | None, group: Int32) -> None:
         self.kernel, spec, self.order = kernel, kernel.spec, kernel.tuning.order
         row_group, self.slice = (group, 0) if kernel.slices == 1 else (group // kernel.slices, group % kernel.slices)
-        self.turns = Turns(group, 1 if self.order == EAGER or not kernel.tuning.turns else kernel.groups)
-        self.queue = Cursor(kernel.queue.ring)
+        self.turns = Turns(group, kernel.groups if self.order == PAIRED else 1)
+        self.queue, self.tiles = Cursor(kernel.queue.ring), Variable(0)
         self.q_ring = Cursor(kernel.q_loader.ring, row_group)
         self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
-        self.queries = wgmma.Fragment(spec.head_dim, spec.dtype) if kernel.tuning.q_in_registers else None
+
         self.scores = wgmma.Accumulator(kernel.tile_k)
-        self.weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
-        self.next_weights = self.weights
+        self.weights = self.new_weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
         if self.order == OVERLAPPED:
-            self.next_weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
+            self.new_weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
         self.output = wgmma.Accumulator(spec.value_dim // kernel.slices, widest=256 if kernel.threads < 512 else 128)
-        self.tiles, self.zero = Variable(0), arguments.packing.heads >> 31
+        self.hidden_zero = arguments.packing.heads >> 31
 
         places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
         held = Held(self.scores, places, wgmma.thread_columns())
         self.scorer = Scorer(held, spec, arguments, custom, row_group, kernel.tile_k)
-        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.next_weights.write)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.new_weights.write)
         first_column = self.slice * self.output.columns
         self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column)
 
@@ -125,34 +122,41 @@ class Group:
         tiles = self.tiles
         tiles.value = self.kernel.queue.take(self.queue)
         with when(tiles.value > 0):
-            self.take_queries()
-            self.start_scores()
-            self.first_softmax()
+            self.start_first_scores()
+            self.first_softmax(later=0)
             self.keep_weights()
         with repeat(lambda: tiles.value > 0):
             for tile in loop(1, tiles.value):
                 self.step(tile)
-            done, accumulate = self.queue.latest, tiles.value > 1
+            finish = partial(self.finish, self.queue.latest, tiles.value > 1)
             tiles.value = self.kernel.queue.take(self.queue)
-            finish = partial(self.finish, done, accumulate)
             either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
 
     def step(self, tile: Value) -> None:
-        def rescale(factors: Sequence[Value]) -> None:
-            if self.order == OVERLAPPED:
-                wgmma.wait(self.output)
-            self.output.scale(factors)
-
-        self.start(tile > 1, self.start_scores)
+        self.start_products(tile > 1, self.start_scores)
         if self.order == PAIRED:
             self.await_output(later=1)
         self.await_scores(tile, later=int(self.order == OVERLAPPED))
-        self.softmax.update(rescale)
+        self.softmax.update(self.rescale)
         if self.order == OVERLAPPED:
             self.await_output(later=0)
-            self.keep_weights()
+        self.keep_weights()
 
-    def start(self, accumulate: Value, start_scores: Callable[[], None]) -> None:
+    def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
+        """The last product of one piece of work and, if there is `more`, the first tile of the next."""
+        self.start_products(accumulate, self.start_first_scores if more else lambda: None)
+        factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
+        if more and self.order == OVERLAPPED:
+            self.first_softmax(later=1)
+        if self.order != EAGER:
+            self.await_output(later=int(more and self.order == PAIRED))
+        self.writer.write(Work.read(done.address), self.output.read(), factors)
+        done.free.arrive()
+        if more and self.order != OVERLAPPED:
+            self.first_softmax(later=0)
+        self.keep_weights()
+
+    def start_products(self, accumulate: Value, start_scores: Callable[[], None]) -> None:
         with self.turns.mine():
             if self.order == OVERLAPPED:
                 start_scores()
@@ -162,62 +166,40 @@ class Group:
             if self.order != OVERLAPPED:
                 start_scores()
 
-    def keep_weights(self) -> None:
-        if self.order == OVERLAPPED:
-            self.weights.assign(word ^ self.zero for word in self.next_weights)
-
-    def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
-        """The last product of one piece of work and, if there is `more`, the first tile of the next."""
-
-        def start_scores() -> None:
-            if more and not self.queries:
-                self.take_queries()
-            if more:
-                self.start_scores()
-
-        if more and self.queries:
-            self.take_queries()
-        self.start(accumulate, start_scores)
-        factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
-        if more and self.order == OVERLAPPED:
-            self.first_softmax(later=1)
-        if self.order != EAGER:
-            self.await_output(later=int(more and self.order == PAIRED))
-        self.writer.write(Work.read(done.address), self.output.read(), factors)
-        done.free.arrive()
-        if more and self.order != OVERLAPPED:
-            self.first_softmax()
-        if more:
-            self.keep_weights()
-
     def work(self) -> Work:
         return Work.read(self.queue.latest.address)
 
-    def take_queries(self) -> None:
-        stage = self.q_ring.next_full()
-        if self.queries:
-            self.queries.load(self.kernel.q_loader.tile.at(stage.address))
+    def start_first_scores(self) -> None:
+        self.q_ring.next_full()
+        self.start_scores()
 
     def start_scores(self) -> None:
+        queries = self.kernel.q_loader.tile.at(self.q_ring.latest.address)
         keys = self.kernel.keys.tile.at(self.k_ring.next_full().address)
-        queries = self.queries or wgmma.Operand(self.kernel.q_loader.tile.at(self.q_ring.latest.address))
-        wgmma.multiply(self.scores, queries, wgmma.Operand(keys))
+        wgmma.multiply(self.scores, wgmma.Operand(queries), wgmma.Operand(keys))
 
-    def await_scores(self, tile: Value, later: int = 0) -> None:
+    def await_scores(self, tile: Value, later: int) -> None:
         self.scorer.fetch(self.work, tile)
         wgmma.wait(self.scores, later=later)
         if self.kernel.keys is not self.kernel.values:
             self.k_ring.latest.free.arrive()
-        if not self.queries:
-            self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
+        self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
         self.scorer.apply(self.work, tile)
 
-    def first_softmax(self, later: int = 0) -> None:
+    def first_softmax(self, later: int) -> None:
         scale = self.scorer.begin(self.work())
         self.await_scores(0, later)
-        if self.queries:  # no sooner: an arrival does not wait for loads whose results are unused so far
-            self.q_ring.latest.free.arrive()
         self.softmax.begin(scale)
+
+    def rescale(self, factors: Sequence[Value]) -> None:
+        if self.order == OVERLAPPED:
+            wgmma.wait(self.output)
+        self.output.scale(factors)
+
+    def keep_weights(self) -> None:
+        """The assembler would move a plain copy in among the next products, and then serialise them."""
+        if self.new_weights is not self.weights:
+            self.weights.assign(word ^ self.hidden_zero for word in self.new_weights)
 
     def start_output(self, accumulate: Value) -> None:
         values = replace(self.kernel.values.tile, columns=self.output.columns)

@@ -56,7 +56,7 @@ def test_builds_are_reproducible(built, tmp_path):
         ("build_kernels/toy/shared.py", "1000", "2000", 3),
         ("build_kernels/compile.py", "120", "121", 4),
         ("build_kernels/tuning.py", "tile_k=64", "tile_k=32", 1),
-        ("build_kernels/tuning.py", "THREADS = 128", "THREADS = 256", 4),
+        ("build_kernels/toy/threads.py", "THREADS = 128", "THREADS = 256", 4),
         ("build_kernels/tuning.py", "UNUSED_BY_KERNELS = 1", "UNUSED_BY_KERNELS = 2", 0),
         ("build_kernels/builder.py", '"4.9.0"', '"4.9.1"', 4),
         ("fmha_runtime/catalog.py", "import re\n", "import re  # edited\n", 0),

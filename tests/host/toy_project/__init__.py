@@ -15,6 +15,7 @@ RAISES, CRASHES, SPILLS, LOSES_A_PARAMETER, WAITS = 8, 16, 24, 32, 40  # the hea
 LIST = '[[kernels]]\nhead_dim = [64, 256]\n\n[[kernels]]\nkind = "decode"\nhead_dim = 64\n'
 MODULES = {
     "__init__": "",
+    "threads": "THREADS = 128\n",
     "shared": "BASE = 1000\n",
     "forward": "from .shared import BASE\n\nVALUE = BASE + 1\n",
     "combine": "VALUE = 2\n",

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from build_kernels.tuning import KINDS, THREADS, tuning_for
+from build_kernels.toy.threads import THREADS
+from build_kernels.tuning import KINDS, tuning_for
 from fmha_runtime.manifest import Kernel, Parameter
 
 RAISES, CRASHES, SPILLS, LOSES_A_PARAMETER, WAITS = 8, 16, 24, 32, 40  # head dims

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-THREADS = 128
 UNUSED_BY_KERNELS = 1
 
 

@@ -1,0 +1,92 @@
+"""Tiles, stages and registers of the Hopper forward kernel. Imports no DSL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from build_kernels.limits import FP8, HALVES, SHARED_BYTES, require, tile_bytes
+from fmha_runtime.manifest import Spec
+
+MLA = (576, 512)
+
+PAIRED = "paired"
+"""P V, then Q K. Warpgroups take turns, so that one's softmax falls under the others' products."""
+OVERLAPPED = "overlapped"
+"""Q K, then P V, under which the softmax runs. It needs registers for a second tile of weights."""
+EAGER = "eager"
+"""P V is finished and its stage freed before the wait for the next keys, which may need that very stage."""
+ORDERS = (PAIRED, OVERLAPPED, EAGER)
+
+
+@dataclass(frozen=True)
+class ForwardTuning:
+    tile_q: int
+    tile_k: int
+    order: str
+    stages: int = 2
+    """Of K, and of V."""
+    q_stages: int = 1
+    wide_stages: int = 2
+    """Of each widened copy of an fp8 cache."""
+    helper_registers: int = 40
+
+    def slices(self, spec: Spec) -> int:
+        """Warpgroups that share a row's output, since one holds at most 256 columns."""
+        return 2 if spec.value_dim > 256 else 1
+
+    def shared_bytes(self, spec: Spec) -> int:
+        keys, values = (self.tile_k, spec.head_dim), (self.tile_k, spec.value_dim)
+        total = 1024 + self.q_stages * tile_bytes(self.tile_q, spec.head_dim, spec.dtype)
+        total += self.stages * tile_bytes(*keys, spec.kv_dtype)
+        total += self.stages * tile_bytes(*values, spec.kv_dtype) * (self.slices(spec) == 1)
+        total += self.wide_stages * tile_bytes(*keys, spec.dtype) * (spec.kv_dtype != spec.dtype)
+        return total + self.wide_stages * tile_bytes(*values, "float16") * (spec.kv_dtype == FP8)
+
+    def check(self, spec: Spec) -> None:
+        require(spec.dtype in (*HALVES, FP8), "queries are bfloat16, float16 or float8_e4m3fn")
+        require(spec.kv_dtype in (spec.dtype, FP8), "keys and values have the queries' type, or are float8_e4m3fn")
+        dims, step = (spec.head_dim, spec.value_dim), 64 if spec.kv_dtype == FP8 else 16
+        if dims == MLA:
+            require(spec.kind == "decode" and spec.kv_dtype != FP8, "head dims 576/512 are for 16-bit decode")
+        else:
+            require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
+        groups, helpers = self.tile_q // 64 * self.slices(spec), 1 + (spec.kv_dtype == FP8)
+        require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
+        step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
+        require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
+        require(self.order in ORDERS, f"order is one of {', '.join(ORDERS)}")
+        require(2 <= self.stages <= 8, "stages is 2 to 8")
+        require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
+        require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
+        needed = self.shared_bytes(spec)
+        require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+        held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + spec.value_dim // self.slices(spec) // 2
+        pool = 512 // (groups + helpers) // 8 * 8 * (groups + helpers)
+        budget = min((pool - self.helper_registers * helpers) // groups, 248) - 16
+        require(held <= budget, f"the tiles take {held} registers in each thread, and there are {budget}")
+
+
+def prefill(spec: Spec) -> ForwardTuning:
+    dim = max(spec.head_dim, spec.value_dim)
+    if spec.kv_dtype == FP8:
+        tile_k = 128 if dim <= (128 if spec.dtype == FP8 else 64) else 64 if dim <= 128 or spec.dtype == FP8 else 32
+        tuning = ForwardTuning(128, tile_k, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=32)
+        if spec.variant:
+            return replace(tuning, order=PAIRED, helper_registers=40)
+        return replace(tuning, stages=3, wide_stages=3) if dim > 128 and spec.dtype == FP8 else tuning
+    if spec.variant:  # leaves registers for the variant's own work
+        return ForwardTuning(128, 128 if dim <= 128 else 64, PAIRED, q_stages=1 + (dim <= 128), helper_registers=56)
+    if dim <= 64:  # exponentials take as long as products, and a third warpgroup keeps both units busy
+        return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
+    if spec.value_dim <= 128 and spec.head_dim <= 192:
+        return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128))
+    return ForwardTuning(128, 80, PAIRED)
+
+
+def decode(spec: Spec) -> ForwardTuning:
+    """As many bytes in flight as fit."""
+    dim = max(spec.head_dim, spec.value_dim)
+    order = EAGER if dim > 256 else PAIRED if spec.variant else OVERLAPPED
+    tuning = ForwardTuning(64, 128 if dim <= 128 else 64, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64))
+    deepest = (replace(tuning, stages=stages) for stages in range(6, 2, -1))
+    return next((deep for deep in deepest if deep.shared_bytes(spec) <= SHARED_BYTES), tuning)

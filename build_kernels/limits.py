@@ -1,0 +1,40 @@
+"""What the tunings of all kernels have in common. Imports no DSL."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fmha_runtime.manifest import Spec
+from fmha_runtime.problem import ITEM_BYTES
+
+FP8 = "float8_e4m3fn"
+HALVES = ("bfloat16", "float16")
+SHARED_BYTES = 227 * 1024
+
+
+def require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def tile_bytes(rows: int, columns: int, dtype: str) -> int:
+    """In shared memory, rows are padded to whole 128-byte lines."""
+    return rows * -(-columns * ITEM_BYTES[dtype] // 128) * 128
+
+
+@dataclass(frozen=True)
+class ForwardTypes:
+    weights: str
+    """Of the second product's operands. An fp8 V is widened: Hopper's fp8 accumulator drifts over long rows."""
+    out: str
+
+
+def forward_types(spec: Spec) -> ForwardTypes:
+    weights = "float16" if spec.kv_dtype == FP8 else spec.dtype
+    return ForwardTypes(weights, "bfloat16" if spec.dtype == FP8 else spec.dtype)
+
+
+@dataclass(frozen=True)
+class NoTuning:
+    def check(self, spec: Spec) -> None:
+        require(spec.dtype in HALVES, f"{spec.kind} writes bfloat16 or float16")
