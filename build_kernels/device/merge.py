@@ -13,7 +13,7 @@ from build_kernels.device.memory import Array, load, load_words, store
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import block_index, follow_previous_launch, thread_index
 from build_kernels.device.tracing import Pointer, Registers, either, when
-from build_kernels.tuning import NoTuning
+from build_kernels.limits import NoTuning
 from fmha_runtime.manifest import Spec
 
 THREADS = 256
