@@ -23,6 +23,7 @@ ROTATED_L2_SIZES = 8
 CALLS_PER_GRAPH = 16
 OUR_PATIENCE_SECONDS = 8.0
 """We compile nothing, so a longer silence is a hang. Peers may build a kernel on their first call."""
+PEER_PATIENCE_SECONDS = 12.0
 
 
 def describe_setup() -> str:
@@ -87,9 +88,10 @@ def _measure(blank: Row, cell: Cell, contenders: Sequence[Contender], rounds: in
     results: dict[str, Result] = {}
     calls: dict[str, Call] = {}
     witness: Sequence[Tensor] = ()
+    patience = PATIENCE_SECONDS if cell.variant else PEER_PATIENCE_SECONDS  # FlexAttention compiles and tunes
     for contender in contenders:
         name, result = contender.name, Result(contender.name, contender.peer)
-        watch.announce(name, PATIENCE_SECONDS if contender.peer else OUR_PATIENCE_SECONDS)
+        watch.announce(name, patience if contender.peer else OUR_PATIENCE_SECONDS)
         call = watch.lost.get(name) or _enter(contender, sets, laps)
         if isinstance(call, str):
             results[name] = replace(result, note=call)
