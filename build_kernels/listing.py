@@ -180,7 +180,8 @@ def _variants(tables: Sequence[Table], folder: Path) -> dict[str, variant.Varian
 
 
 def _companions(spec: Spec) -> list[Spec]:
-    return [replace(spec, kind=kind) for kind in tuning.KINDS[spec.kind].companions]
+    companions = tuning.KINDS[spec.kind].companions
+    return companions(spec) if companions else []
 
 
 def _waiver(table: Table) -> Waiver:

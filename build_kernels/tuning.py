@@ -24,6 +24,12 @@ def _hopper_backward(spec: Spec) -> Any:
     return default(spec)
 
 
+def _backward_companions(spec: Spec) -> list[Spec]:
+    from build_kernels.hopper.backward_tuning import companions
+
+    return companions(spec)
+
+
 @dataclass(frozen=True)
 class Source:
     module: str
@@ -35,8 +41,8 @@ class Source:
 class Kind:
     sources: Mapping[str, Source]
     """By architecture."""
-    companions: tuple[str, ...] = ()
-    """Kinds that are built along with this one."""
+    companions: Callable[[Spec], list[Spec]] | None = None
+    """The kernels that are built along with one of this kind."""
     takes_variants: bool = False
     """Its kernel's `run` has a second parameter, a `Custom`."""
 
@@ -49,6 +55,8 @@ def _everywhere(module: str) -> Kind:
     return Kind(dict.fromkeys(("sm_90a", "sm_100f"), Source(module, lambda _: NoTuning())))
 
 
+_BACKWARD = {"sm_90a": Source("build_kernels.hopper.backward", _hopper_backward)}
+
 KINDS = {
     "forward": Kind(
         {
@@ -58,11 +66,11 @@ KINDS = {
         takes_variants=True,
     ),
     "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", hopper.decode)}, takes_variants=True),
-    **dict.fromkeys(
-        ("backward", "backward_dq", "backward_dv"),
-        Kind({"sm_90a": Source("build_kernels.hopper.backward", _hopper_backward)}),
-    ),
-    "backward_prepare": Kind({"sm_90a": Source("build_kernels.device.backward.prepare", lambda _: NoTuning())}),
+    "backward": Kind(_BACKWARD, _backward_companions, takes_variants=True),
+    "backward_dq": Kind(_BACKWARD, takes_variants=True),
+    "backward_dv": Kind(_BACKWARD, takes_variants=True),
+    "backward_prepare": replace(_everywhere("build_kernels.device.backward.prepare"), takes_variants=True),
+    "backward_fold": _everywhere("build_kernels.device.backward.fold"),
     "combine": _everywhere("build_kernels.device.combine"),
     "merge": _everywhere("build_kernels.device.merge"),
 }

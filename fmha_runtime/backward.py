@@ -15,7 +15,18 @@ from fmha_runtime.launch import Job
 from fmha_runtime.plans import Plan
 from fmha_runtime.problem import Layout, Problem
 from fmha_runtime.recipes.backward import backward_recipe
-from fmha_runtime.validate import HALVES, Options, attention_problem, batched, expect_dtype, flag, result, rows
+from fmha_runtime.validate import (
+    AUX,
+    HALVES,
+    Options,
+    attention_problem,
+    batched,
+    expect_dtype,
+    flag,
+    result,
+    rows,
+    spread,
+)
 
 
 class Gradients(NamedTuple):
@@ -29,8 +40,6 @@ class Gradients(NamedTuple):
 
 
 class _Options(NamedTuple):
-    """After the first come those of the forward pass, in their order."""
-
     deterministic: Any = False
     causal: Any = False
     window: Any = (None, None)
@@ -38,6 +47,7 @@ class _Options(NamedTuple):
     softcap: Any = None
     max_seqlen_q: Any = None
     max_seqlen_k: Any = None
+    variant: Any = None
 
 
 def attention_backward(
@@ -61,6 +71,8 @@ def attention_backward(
     seqlens_k: Array | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    variant: str | None = None,
+    aux: Sequence[Array] = (),
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
@@ -77,15 +89,16 @@ def attention_backward(
     A bad argument raises an FmhaError before anything is launched.
     """
     arrays = (q, k, v, dout, out, lse, dlse, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqlens_k,
-              dq, dk, dv, dsinks, workspace)  # fmt: skip
+              dq, dk, dv, dsinks, *spread(aux), workspace)  # fmt: skip
     if type(window) is list:
         window = tuple(window)
-    options = (deterministic, causal, window, scale, softcap, max_seqlen_q, max_seqlen_k)
+    options = (deterministic, causal, window, scale, softcap, max_seqlen_q, max_seqlen_k, variant)
     return Gradients(*execute(BACKWARD, arrays, options, stream))
 
 
 def plan_backward(dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, **options: Any) -> Plan:
     """Validates a call with `attention_backward`'s arguments and loads its kernels, but launches nothing."""
+    options |= zip(AUX, spread(options.pop("aux", ())), strict=True)
     arrays = (q, k, v, dout, out, lse, *(options.pop(name, None) for name in BACKWARD.names[6:]))
     stream = options.pop("stream", None)
     if unknown := sorted(options.keys() - _Options._fields):
@@ -119,13 +132,15 @@ def _problem(arrays: Mapping[str, Layout], options: Options) -> tuple[Problem, d
 
 
 def _job(arrays: Mapping[str, Layout], options: tuple[Any, ...], card: Card) -> Job:
-    problem, results = _problem(arrays, Options(*options[1:]))
-    recipe = backward_recipe(problem, card, catalog.installed(), deterministic=flag("deterministic", options[0]))
+    given = _Options(*options)._asdict()
+    deterministic = flag("deterministic", given.pop("deterministic"))
+    problem, results = _problem(arrays, Options(**given))
+    recipe = backward_recipe(problem, card, catalog.installed(), deterministic=deterministic)
     return Job(recipe, problem.operands, results, inspect=sequence_check(problem))
 
 
 BACKWARD = Operation(
     ("q", "k", "v", "dout", "out", "lse", "dlse", "sinks", "alibi_slopes", "cu_seqlens_q", "cu_seqlens_k", "seqlens_k",
-     "dq", "dk", "dv", "dsinks", "workspace"),
+     "dq", "dk", "dv", "dsinks", *AUX, "workspace"),
     _job,
 )  # fmt: skip

@@ -6,7 +6,7 @@ Pipelines      work    loader -> senders, groups      K, V, Q, dO    loader -> g
                dS      groups -> groups               dQ             one group -> its sender
 Shared memory  those rings, and the statistics of passing queries. dK and dV go from registers to memory.
 
-With keys held, the scores come out transposed, so P and dS are left operands of dV and dK just as they lie in registers.
+With keys held, the scores come out transposed, so P and dS are left operands of dV and dK as they lie in registers.
 Only dQ sums over both groups' rows, and needs dS in shared memory. It runs one step late, so neither group waits for
 the other, and one's exponentials fall under the other's products.
 
@@ -27,7 +27,8 @@ from build_kernels.device.backward.loader import Feed, Loader, Statistics
 from build_kernels.device.backward.prepare import sum_sink_terms
 from build_kernels.device.backward.schedule import Geometry, Step, Work, each_work
 from build_kernels.device.backward.sums import PART_BYTES, PARTS, SIDE, Finisher, Sender, place_in_part, stage_part
-from build_kernels.device.backward.weights import BiasedWeights, Share, Weights, kept
+from build_kernels.device.backward.weights import ChangedWeights, Share, Weights, kept
+from build_kernels.device.backward.workspace import has_ranges
 from build_kernels.device.memory import Array
 from build_kernels.device.pipeline import Cursor, Ring, Turns
 from build_kernels.device.results import store_row
@@ -35,9 +36,10 @@ from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_uni
 from build_kernels.device.softmax import Rows
 from build_kernels.device.threads import WARPGROUP, Role, follow_previous_launch, run_roles, sync_warp, uniform
 from build_kernels.device.tracing import Value, either, ptx, when, where
+from build_kernels.device.variants import Custom
 from build_kernels.device.work import Queue
 from build_kernels.hopper import wgmma
-from build_kernels.hopper.backward_tuning import BackwardTuning
+from build_kernels.hopper.backward_tuning import BackwardTuning, gradients, planes
 from build_kernels.hopper.wgmma import Accumulator, Fragment, Operand
 from fmha_runtime.manifest import Spec
 
@@ -48,20 +50,23 @@ WARPS = 4 * GROUPS
 def wait_all(*waits: tuple[Any, Value]) -> None:
     a, b = (f"mbarrier.try_wait.parity.shared::cta.b64 p{i}, [${2 * i}], ${2 * i + 1};" for i in range(2))
     slowly = f"first: {a} @!p0 bra first; second: {b} @!p1 bra second;"
-    ptx(f"{{ .reg .pred p0, p1; {a} {b} and.pred p0, p0, p1; @p0 bra done; {slowly} done: }}", *(x for b, p in waits for x in (b.address, p)))
+    ptx(
+        f"{{ .reg .pred p0, p1; {a} {b} and.pred p0, p0, p1; @p0 bra done; {slowly} done: }}",
+        *(x for b, p in waits for x in (b.address, p)),
+    )
 
 
 class Kernel:
     threads, cluster = WARPGROUP * (1 + GROUPS), 1
 
     def __init__(self, spec: Spec, tuning: BackwardTuning) -> None:
-        self.spec, self.tuning, gives = spec, tuning, tuning.gradients(spec)
+        self.spec, self.tuning, gives = spec, tuning, gradients(spec)
         self.Arguments = make_dataclass("Arguments", [(g, Array) for g in gives], bases=(PassArguments,), frozen=True)
         self.geometry = geometry = Geometry(spec.kind != "backward_dq", GROUPS * wgmma.ROWS, tuning.tile)
         sides = [("k", "v"), ("q", "dout")][:: 1 if geometry.holds_keys else -1]
         self.tile_k, self.tile_q = (geometry.held, geometry.passing)[:: 1 if geometry.holds_keys else -1]
         self.first, self.second = (f"d{name}" if f"d{name}" in gives else None for name in sides[0])
-        """The gradients that are given of the two held arrays."""
+        """The gradients that are given of the two held arrays. Only the first needs dP."""
         self.sums_dq = "dq" in gives and geometry.holds_keys
         self.memory = memory = SharedMemory()
 
@@ -71,18 +76,18 @@ class Kernel:
 
         self.queue = Queue(memory, readers=WARPS + PARTS * self.sums_dq, record=Work)
         held = feeds(sides[0], geometry.held, (tuning.held_stages, int(bool(self.first))))
-        self.held = held[: 1 + bool(self.first)]
+        self.held = held if self.first else held[:1]
         self.passing = feeds(sides[1], geometry.passing, (tuning.first_stages, tuning.second_stages))
         self.tiles = {feed.name: feed.tile for feed in held + self.passing}
         if self.sums_dq:
             self.dscores = Tile(geometry.held, geometry.passing, spec.dtype)
             self.dscores_ring = Ring(memory, 2, self.dscores.bytes, readers=WARPS, writers=WARPS)
-            self.parts = Ring(memory, tuning.dq_stages, PART_BYTES, readers=1, writers=4, copies=PARTS)
+            self.parts = Ring(memory, 1, PART_BYTES, readers=1, writers=4, copies=PARTS)
             self.finisher = Finisher(memory, geometry.passing, spec.dtype, tuning.discards)
-        self.statistics = Statistics(memory, self.passing[0]) if geometry.holds_keys else None
+        self.statistics = Statistics(memory, self.passing[0], planes(spec)) if geometry.holds_keys else None
         self.shared_bytes = memory.bytes
 
-    def run(self, arguments: Any) -> None:
+    def run(self, arguments: Any, custom: Custom | None = None) -> None:
         if self.sums_dq:
             self.finisher.initialise()
         self.memory.initialise()
@@ -90,18 +95,17 @@ class Kernel:
 
         def helper(warp: Int32) -> None:
             with when(warp == 0):
-                loader = Loader(self.geometry, self.held, self.passing, self.statistics, self.tuning.lookahead)
-                loader.run(arguments, self.queue)
+                Loader(arguments, custom, self.geometry, self.statistics).run(self.queue, self.held, self.passing)
             if self.spec.kind == "backward":
                 with when(warp == 3):
                     sum_sink_terms(arguments.shape, arguments.dsinks, self.spec.dtype)
             if self.sums_dq:
                 with when((warp > 0) & (warp <= PARTS)):
-                    Sender(arguments, self.geometry, self.parts, warp - 1).run(self.queue)
+                    Sender(arguments, self.geometry, self.parts, warp - 1, ranged=has_ranges(custom)).run(self.queue)
                 self.finisher.run(arguments)
 
         def compute(group: Int32) -> None:
-            (SummingGroup if self.sums_dq else Group)(self, arguments, group).run()
+            (SummingGroup if self.sums_dq else Group)(self, arguments, custom, group).run()
             if self.sums_dq:
                 self.finisher.run(arguments)
 
@@ -111,63 +115,51 @@ class Kernel:
 class Group:
     """A warpgroup that computes the gradients of 64 held rows."""
 
-    def __init__(self, kernel: Kernel, arguments: Any, group: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
         self.kernel, self.arguments, self.group, spec = kernel, arguments, group, kernel.spec
         self.first_row = group * wgmma.ROWS
         rows = [self.first_row + row for row in wgmma.thread_rows()]
         self.share = Share(kernel.geometry, self.first_row, wgmma.ROWS, rows, wgmma.thread_columns())
-        self.weigher = (BiasedWeights if spec.biased else Weights)(self.share, arguments, kernel.tuning.early)
-        self.weigher.masks_first, self.weigher.early_deltas = kernel.tuning.masks_first, kernel.tuning.early_deltas
+        self.weigher = (
+            ChangedWeights(self.share, arguments, custom, biased=spec.biased)
+            if spec.biased or custom
+            else Weights(self.share, arguments, None, kernel.tuning.early)
+        )
         self.turns = Turns(group, GROUPS if kernel.tuning.turns else 1)
         self.held, self.passing = ([Cursor(feed.ring) for feed in side] for side in (kernel.held, kernel.passing))
         self.weights, self.dscores = (Fragment(kernel.geometry.passing, spec.dtype) for _ in range(2))
         self.first = Accumulator(spec.head_dim) if kernel.first else None
         self.second = Accumulator(spec.value_dim) if kernel.second else None
-        self.totals = [total for total in (self.first, self.second) if total]
 
     def run(self) -> None:
         kernel = self.kernel
         for self.work in each_work(kernel.queue):
-            for total in self.totals:
+            for total in filter(None, (self.first, self.second)):
                 total.assign([0.0] * len(total))
             busy = uniform(self.work().count) > 0
             with when(busy):
                 self.weigher.begin(self.work())
                 for cursor in self.held:
                     cursor.next_full()
-                if kernel.tuning.turns == 2:
-                    self.turns.take()
                 for step in self.work().steps(kernel.geometry.passing):
                     self.step(step)
-                if kernel.tuning.turns == 2:
-                    self.turns.give()
-                if not kernel.tuning.drains:
-                    self.drain()
             self.write(kernel.second, self.second, 1.0)
             self.conclude(busy)
             self.write(kernel.first, self.first, self.arguments.scoring.scale)
 
     def step(self, step: Step) -> None:
-        kernel, weigher, tuning = self.kernel, self.weigher, self.kernel.tuning
-        previous = [cursor.latest for cursor in self.passing]
-        together = tuning.together and tuning.second_stages > 1
+        kernel, weigher, (firsts, seconds) = self.kernel, self.weigher, self.passing
+        together = kernel.tuning.together and kernel.tuning.second_stages > 1
         if together:
             wait_all(*((stage.full, parity) for stage, parity in (cursor._advance() for cursor in self.passing)))
         else:
-            self.passing[0].next_full()
-        if tuning.turns == 1:
-            self.turns.take()
-        scores = self.start_product(0)
-        weigher.fetch(kernel.statistics.address(self.passing[0].latest) if kernel.statistics else 0, self.work, step)
-        if not tuning.drains:
-            wgmma.wait_for_older(later=1)
-            for stage, total in zip(previous, (self.first, self.second), strict=True):
-                if total:
-                    stage.free.arrive(only_if=step.index > 0)
-        if self.first and not together:
-            self.passing[1].next_full()
-        dweights = self.start_product(1) if self.first else None
-        self.turns.give()
+            firsts.next_full()
+        with self.turns.mine():
+            scores = self.start_product(0)
+            weigher.fetch(kernel.statistics.address(firsts.latest) if kernel.statistics else 0, self.work, step)
+            if not together:
+                seconds.next_full()
+            dweights = self.start_product(1) if self.first else None
         wgmma.wait(scores, later=int(bool(dweights)))
         if not kernel.sums_dq:
             self.held[0].latest.free.arrive(only_if=step.is_last)
@@ -176,31 +168,21 @@ class Group:
             wgmma.wait(dweights)
             self.held[1].latest.free.arrive(only_if=step.is_last)
             if not self.second:
-                self.passing[1].latest.free.arrive()
+                seconds.latest.free.arrive()
         weigher.finish(scores, dweights and dweights.read(), self.work, step, self.round)
-        if not self.first and not together:
-            self.passing[1].next_full()
-        if tuning.turns == 2:
-            self.turns.take()
         self.accumulate(step)
-        if not self.first:
-            self.passing[0].latest.free.arrive()
-        if tuning.drains:
-            self.drain()
+        for total in filter(None, (self.first, self.second)):
+            wgmma.wait(total)
+        firsts.latest.free.arrive()
+        if self.second:
+            seconds.latest.free.arrive()
 
     def accumulate(self, step: Step) -> None:
         self.start_second()
         self.start_first()
 
     def conclude(self, busy: Value) -> None:
-        pass
-
-    def drain(self) -> None:
-        for total in self.totals:
-            wgmma.wait(total)
-        for cursor, total in zip(self.passing, (self.first, self.second), strict=True):
-            if total:
-                cursor.latest.free.arrive()
+        """Comes after a piece of work's last step."""
 
     def round(self, weights: Rows, dscores: Rows | None) -> None:
         if self.second:
@@ -235,7 +217,7 @@ class Group:
         width = shape.value_dim if name == "dv" else shape.head_dim
         for row, values in zip(self.share.rows, total.read(), strict=True):
             words = pack([value * factor for value in values], self.kernel.spec.dtype)
-            address = array.at(work.held_batch, work.held_row + row, work.held_head)
+            address = array.at(work.held_batch, work.held_row + row, work.result_head)
             store_row(address, words, where(row < work.rows, width, 0), self.share.columns)
 
 
@@ -246,11 +228,12 @@ class SummingGroup(Group):
     other is free. The fences that wgmma and TMA need are left to the readers, for whom they cost less.
     """
 
-    def __init__(self, kernel: Kernel, arguments: Any, group: Int32) -> None:
-        super().__init__(kernel, arguments, group)
+    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
+        super().__init__(kernel, arguments, custom, group)
         self.dscores_in, self.dscores_out = (Cursor(kernel.dscores_ring) for _ in range(2))
-        self.parts, self.place = Cursor(kernel.parts, group), kept(place_in_part())
-        self.dscores_place = kept(Fragment.place(self.first_row))
+        self.parts = Cursor(kernel.parts, group)
+        places = place_in_part(), Fragment.place(self.first_row)
+        self.part_place, self.dscores_place = places if kernel.spec.biased else map(kept, places)
 
     def accumulate(self, step: Step) -> None:
         either(step.index > 0, partial(self.products, with_dq=True), partial(self.products, with_dq=False))
@@ -258,17 +241,17 @@ class SummingGroup(Group):
     def products(self, *, with_dq: bool) -> None:
         """This step's dV and dK, behind the last step's dQ."""
         order = self.kernel.tuning.order
-        dq = self.start_dq(reserves=order >= 2) if with_dq else None
+        dq = self.start_dq() if with_dq else None
         self.start_second()
         if order % 2 == 0:
             self.start_first()
-        if dq and order < 2:
+        if dq:
             self.parts.next_free()
         stage = self.dscores_out._advance()[0]
         self.dscores.store(self.kernel.dscores.at(stage.address), self.dscores_place)
         if dq:
             wgmma.wait(dq, later=2 - order % 2)
-            stage_part(self.parts.latest.address, self.place, list(dq))
+            stage_part(self.parts.latest.address, self.part_place, list(dq))
         if order % 2 == 1:
             self.start_first()
         if not self.kernel.tuning.late_fence:
@@ -283,16 +266,12 @@ class SummingGroup(Group):
             dq = self.start_dq()
             wgmma.wait(dq)
             self.held[0].latest.free.arrive()
-            stage_part(self.parts.next_free().address, self.place, list(dq))
+            stage_part(self.parts.next_free().address, self.part_place, list(dq))
             sync_warp()
             self.parts.latest.full.arrive()
 
-    def start_dq(self, reserves: bool = False) -> Accumulator:
-        if reserves:
-            (a, p), (b, q) = self.dscores_in._advance(), self.parts._advance()
-            wait_all((a.full, p), (b.free, q ^ 1))
-        else:
-            self.dscores_in.next_full()
+    def start_dq(self) -> Accumulator:
+        self.dscores_in.next_full()
         dscores, keys = self.kernel.dscores.at(self.dscores_in.latest.address), self.held_tile(0)
         if self.kernel.tuning.late_fence:
             publish_to_async_units()

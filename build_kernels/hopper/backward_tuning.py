@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from build_kernels.tuning import HALVES, SHARED_BYTES, require, tile_bytes
+from build_kernels.limits import HALVES, SHARED_BYTES, require, tile_bytes
 from fmha_runtime.manifest import Spec
 
 HELD_ROWS = 128
+
+
+def gradients(spec: Spec) -> tuple[str, ...]:
+    """What a kernel gives. The main one gives as much as it has registers for."""
+    if spec.kind != "backward":
+        return (spec.kind.removeprefix("backward_"),)
+    if spec.head_dim <= 128 and spec.value_dim <= (64 if spec.head_dim <= 64 else 128):
+        return "dq", "dk", "dv"
+    return ("dk", "dv") if spec.head_dim + spec.value_dim <= 320 else ("dk",)
+
+
+def companions(spec: Spec) -> list[Spec]:
+    """The other kernels that a call launches. The two small ones serve every head dim."""
+    passes = [replace(spec, kind=f"backward_{name}") for name in ("dv", "dq") if name not in gradients(spec)]
+    small = replace(spec, head_dim=128, value_dim=128, biased=False)
+    return [*passes, replace(small, kind="backward_prepare"), replace(small, kind="backward_fold", variant=None)]
+
+
+def planes(spec: Spec) -> int:
+    """Room for the statistics of each query."""
+    return 4 if spec.variant else 2
 
 
 @dataclass(frozen=True)
@@ -20,57 +41,62 @@ class BackwardTuning:
     """Of passing dO or V."""
     held_stages: int = 1
     """Of held K or Q."""
-    dq_stages: int = 1
-    lookahead: int = 0
+    early: int = 16
+    """Offsets that a thread reads before the scores are ready."""
+    turns: bool = False
     helper_registers: int = 40
-    early: int = 8
-    masks_first: bool = True
-    early_deltas: int = 0
-    turns: int = 0
     late_fence: bool = True
     together: bool = True
     order: int = 0
-    drains: bool = True
     discards: bool = False
 
-    def gradients(self, spec: Spec) -> tuple[str, ...]:
-        """The main kernel gives as many as it has registers for."""
-        if spec.kind != "backward":
-            return (spec.kind.removeprefix("backward_"),)
-        if max(spec.head_dim, spec.value_dim) <= 128:
-            return "dq", "dk", "dv"
-        return ("dk", "dv") if spec.head_dim + spec.value_dim <= 320 else ("dk",)
-
     def shared_bytes(self, spec: Spec) -> int:
-        gives = self.gradients(spec)
-        total = 1024 + tile_bytes(self.held_stages * HELD_ROWS + self.first_stages * self.tile, spec.head_dim, spec.dtype)
-        total += tile_bytes(HELD_ROWS * (gives != ("dv",)) + self.second_stages * self.tile, spec.value_dim, spec.dtype)
-        if len(gives) == 3:
-            total += 2 * tile_bytes(HELD_ROWS, self.tile, spec.dtype) + self.dq_stages * 2 * 4 * 64 * 64
-        return total + (gives != ("dq",)) * -(-8 * self.tile * self.first_stages // 1024) * 1024
+        gives = gradients(spec)
+        firsts = self.held_stages * HELD_ROWS + self.first_stages * self.tile
+        seconds = HELD_ROWS * (gives != ("dv",)) + self.second_stages * self.tile
+        total = 1024 + tile_bytes(firsts, spec.head_dim, spec.dtype) + tile_bytes(seconds, spec.value_dim, spec.dtype)
+        total += (len(gives) == 3) * 2 * (tile_bytes(HELD_ROWS, self.tile, spec.dtype) + 4 * 64 * 64)
+        return total + (gives != ("dq",)) * -(-4 * planes(spec) * self.tile * self.first_stages // 1024) * 1024
+
+    def spare_registers(self, spec: Spec) -> int:
+        """Beside the accumulators, and the 24 that come before the first."""
+        sizes = {"dq": spec.head_dim * (spec.kind == "backward_dq"), "dk": spec.head_dim, "dv": spec.value_dim}
+        held = sum(sizes[name] for name in gradients(spec)) // 2 + self.tile
+        return (504 - self.helper_registers) // 16 * 8 - 24 - held
 
     def check(self, spec: Spec) -> None:
-        dims, gives = (spec.head_dim, spec.value_dim), self.gradients(spec)
+        dims, gives = (spec.head_dim, spec.value_dim), gradients(spec)
         require(spec.dtype in HALVES and spec.kv_dtype == spec.dtype, "the backward pass is in bfloat16 or float16")
         require(all(0 < d <= 256 and d % 16 == 0 for d in dims), "head dims are multiples of 16 up to 256")
         require(0 < self.tile <= 128 and self.tile % 16 == 0, "tile is a multiple of 16 up to 128")
-        if len(gives) == 3:
-            fitting = 128 if spec.head_dim <= 64 else 64
-            require(self.tile == fitting, f"tile is {fitting} at this head dim, which makes dQ two parts of 64 by 64")
+        require(self.tile == (fixed := _fixed_tile(spec) or self.tile), f"tile is {fixed} at these head dims")
         require(2 <= self.first_stages <= 4, "first_stages is 2 to 4")
-        require(1 + ("dv" in gives) <= self.second_stages <= 4, f"second_stages is {1 + ('dv' in gives)} to 4")
-        require(1 <= self.held_stages <= 2 and 0 <= self.lookahead <= 8, "held_stages is 1 or 2, and lookahead 0 to 8")
+        require((least := 1 + ("dv" in gives)) <= self.second_stages <= 4, f"second_stages is {least} to 4")
+        require(1 <= self.held_stages <= 2 and 1 <= self.early <= 32, "held_stages is 1 or 2, and early 1 to 32")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
         needed = self.shared_bytes(spec)
         require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+        require(self.spare_registers(spec) >= 0, "the tiles take more registers than a thread has")
+
+
+def _fixed_tile(spec: Spec) -> int | None:
+    """A step's dQ is two parts of 64 by 64. Separate passes for dK and dV share the workspace's slots."""
+    gives = gradients(spec)
+    if len(gives) == 3:
+        return 128 if spec.head_dim <= 64 else 64
+    return 64 if gives in (("dk",), ("dv",)) else None
 
 
 def default(spec: Spec) -> BackwardTuning:
-    dim = max(spec.head_dim, spec.value_dim)
-    if spec.kind == "backward_dv":
-        return BackwardTuning(64)
-    if dim <= 128:
-        return BackwardTuning(128 if spec.head_dim <= 64 else 64)
-    if spec.head_dim + spec.value_dim <= 320:
-        return BackwardTuning(32 if spec.biased else 48, helper_registers=24) if spec.kind == 'backward' else BackwardTuning(64 if spec.biased else 96)
-    return BackwardTuning(64, second_stages=1)
+    """The largest tile that fits. The comments are what an H200 measured."""
+    gives, changed = gradients(spec), spec.biased or bool(spec.variant)
+    if len(gives) == 3:  # a second K gains 2% at head dim 64, and nothing at 128
+        narrow = spec.head_dim <= 64
+        return BackwardTuning(128 if narrow else 64, held_stages=1 + narrow, early=8 if narrow else 16)
+    tiles = [fixed] if (fixed := _fixed_tile(spec)) else [128, 96, 64]
+    # At head dim 256, turns gain 3% in the pass for dK and lose 7% in that for dQ; 64 rows in one stage beat 48 in two.
+    choices = [BackwardTuning(tile, turns=gives == ("dk",), early=8) for tile in tiles]
+    choices += [replace(choices[-1], second_stages=1)] * ("dv" not in gives)
+    spare = 32 if changed and not fixed and spec.head_dim <= 192 else 16
+    fitting = (t for t in choices if t.shared_bytes(spec) <= SHARED_BYTES and t.spare_registers(spec) >= spare)
+    return next(fitting, BackwardTuning(32, early=8) if changed else BackwardTuning(48, early=8, helper_registers=24))

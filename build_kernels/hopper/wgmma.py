@@ -132,11 +132,6 @@ def wait(result: Accumulator, *, later: int = 0) -> None:
     _pin(result)
 
 
-def wait_for_older(*, later: int) -> None:
-    """Waits for all but the `later` latest products, so that their operands may be overwritten."""
-    ptx(f"wgmma.wait_group.sync.aligned {later};")
-
-
 def _pin(registers: Registers) -> None:
     """Stops the compiler from moving work on these registers across this point."""
     registers.assign(ptx("", *registers, out=[registers.kind] * len(registers), tied=len(registers)))

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fmha_runtime.catalog import Card, Catalog
 from fmha_runtime.errors import ArgumentError, MissingKernelError
 from fmha_runtime.manifest import Kernel, Spec
-from fmha_runtime.problem import Problem
+from fmha_runtime.problem import Layout, Problem
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, ceil_div, nested
 from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
-from fmha_runtime.recipes.tiling import has_key_lengths
 from fmha_runtime.validate import LIMIT
 
-SECTION_WAVES = {False: 1.0, True: 2.0}
-"""How much work is interleaved, by `deterministic`. More keeps a head's blocks out of each other's way; less fits L2."""
+LEAST_WAVES = 3
+"""With fewer tiles of keys than this for each SM, the query heads of a tile are shared out among several blocks."""
+
+_SHORT_ROWS = 256
+"""So few query rows for a KV head take less time than adding up shares would."""
 
 _COUNTER_BYTES = 16
 _LEDGER_BYTES = 32
@@ -27,21 +30,54 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog, *, determini
     if card.arch == "sm_100f":
         raise MissingKernelError(f"{card.name} is a Blackwell card, and the backward pass runs on Hopper alone")
     q, v = problem.operands["q"], problem.operands["v"]
-    head_dim, value_dim = (ceil_div(layout.shape[3], 16) * 16 for layout in (q, v))
-    spec = Spec("backward", card.arch, q.dtype, q.dtype, head_dim, value_dim, common.is_biased(problem), problem.variant)
+    dims = (ceil_div(layout.shape[3], 16) * 16 for layout in (q, v))
+    spec = Spec(
+        "backward", card.arch, q.dtype, q.dtype, next(dims), next(dims), common.is_biased(problem), problem.variant
+    )
     main = catalog.find(spec, card)
-    passes = [main, *(catalog.find(replace(spec, kind=f"backward_{g}"), card) for g in ("dv", "dq") if not _gives(main, g))]
-    prepare = catalog.find(Spec("backward_prepare", card.arch, q.dtype, q.dtype, 128, 128), card)
-    workspace = _Workspace(problem, passes, prepare.tile_q)
-    arguments = _inputs(problem) | nested("shape.workspace", workspace.arguments())
-    arguments["order.section_tiles"] = max(round(SECTION_WAVES[deterministic] * card.sms), 1)
-    arguments["order.most_awaited"] = LIMIT if deterministic else 1
+    lacking = [gradient for gradient in ("dv", "dq") if not _gives(main, gradient)]
+    passes = [main, *(catalog.find(replace(spec, kind=f"backward_{gradient}"), card) for gradient in lacking)]
+    small = replace(spec, head_dim=128, value_dim=128, biased=False)
+    prepare = catalog.find(replace(small, kind="backward_prepare"), card)
 
+    workspace = _Workspace(problem, main, prepare.tile_q, _shares(problem, main, card))
+    arguments = _inputs(problem) | common.aux(problem, main) | workspace.arguments()
+    arguments |= nested("order", _order(problem, main, card, deterministic) | {"shares": workspace.shares})
     steps = [Step(prepare, max(ceil_div(workspace.strips, prepare.threads // 32), 1), arguments)]
     for i, kernel in enumerate(passes):
-        own = {"order.counter": Address("workspace", 4 * i), **common.aux(problem, kernel)}
-        steps.append(Step(kernel, _blocks(problem, kernel, card), arguments | own))
-    return Recipe(tuple(steps), sum(workspace.sizes().values()))
+        steps.append(
+            Step(kernel, _blocks(problem, kernel, card), arguments | {"order.counter": Address("workspace", 4 * i)})
+        )
+    if workspace.shares > 1:
+        steps += _folds(workspace, catalog.find(replace(small, kind="backward_fold", variant=None), card))
+    return Recipe(tuple(steps), workspace.offsets()["end"])
+
+
+def _order(problem: Problem, main: Kernel, card: Card, deterministic: bool) -> Arguments:
+    """A section of one wave fits L2. Uneven tiles that add to dQ in order need more, or they wait for each other."""
+    uneven = problem.left is not None or problem.right is not None
+    waves = main.tile_q // 32 if deterministic and uneven and _gives(main, "dq") else 1
+    return {"section_tiles": waves * card.sms, "most_awaited": LIMIT if deterministic else 1}
+
+
+def _shares(problem: Problem, main: Kernel, card: Card) -> int:
+    batch, rows, kv_heads, _ = problem.operands["k"].shape
+    group, tiles = problem.operands["q"].shape[2] // kv_heads, batch * ceil_div(rows, main.tile_k) * kv_heads
+    enough = ceil_div(LEAST_WAVES * card.sms, tiles) if tiles else 1
+    if problem.max_len_q * group <= _SHORT_ROWS:
+        return 1
+    divisors = [shares for shares in range(1, min(group, 2 * enough) + 1) if group % shares == 0]
+    return next((shares for shares in divisors if shares >= enough), divisors[-1])
+
+
+def _folds(workspace: _Workspace, kernel: Kernel) -> Iterator[Step]:
+    for name in ("dk", "dv"):
+        total = workspace.problem.operands[name]
+        arguments: Arguments = dict(zip(("batch", "rows", "heads", "dim"), total.shape, strict=True))
+        arguments |= nested("parts", workspace.parts(name)) | nested("total", common.vectors({name: total}, name))
+        yield Step(
+            kernel, ceil_div(total.size // kernel.tile_k, kernel.threads), arguments | {"shares": workspace.shares}
+        )
 
 
 def _gives(kernel: Kernel, gradient: str) -> bool:
@@ -58,8 +94,8 @@ def _tiles(problem: Problem, side: str, tile: int) -> int:
 
 
 def _blocks(problem: Problem, kernel: Kernel, card: Card) -> int:
-    sides = ("q", kernel.tile_q), ("k", kernel.tile_k)
-    pieces = max(_tiles(problem, side, tile) * problem.operands[side].shape[2] for side, tile in sides)
+    tiles = max(_tiles(problem, "q", kernel.tile_q), _tiles(problem, "k", kernel.tile_k))
+    pieces = tiles * problem.operands["q"].shape[2]
     if pieces >= LIMIT:
         raise ArgumentError(f"the call has {pieces} tiles over all heads; the backward pass needs fewer than 2^30")
     return max(min(pieces, card.sms), 1)
@@ -67,15 +103,16 @@ def _blocks(problem: Problem, kernel: Kernel, card: Card) -> int:
 
 @dataclass(frozen=True)
 class _Workspace:
-    """Has a slot for each tile of queries of each head; `build_kernels.device.backward.workspace` says what is in it."""
+    """Has a slot for each tile of queries of each head, as `build_kernels.device.backward.workspace` explains."""
 
     problem: Problem
-    passes: list[Kernel]
+    main: Kernel
     strip_rows: int
+    shares: int
 
     @property
     def tiles(self) -> int:
-        return _tiles(self.problem, "q", self.passes[0].tile_q)
+        return _tiles(self.problem, "q", self.main.tile_q)
 
     @property
     def slots(self) -> int:
@@ -83,30 +120,42 @@ class _Workspace:
 
     @property
     def strips(self) -> int:
-        return self.slots * self.passes[0].tile_q // self.strip_rows
+        return self.slots * self.main.tile_q // self.strip_rows
 
     def sizes(self) -> dict[str, int]:
-        """In order. A pass with tiles of another size may read statistics past the last slot."""
-        rows = self.strips * self.strip_rows + max(kernel.tile_q for kernel in self.passes)
-        summed = self.slots * _gives(self.passes[0], "dq")
-        sizes = {
+        operands, has_variant, sums = self.problem.operands, self.problem.variant is not None, _gives(self.main, "dq")
+        return {
             "counters": _COUNTER_BYTES,
-            "offsets": 4 * rows,
-            "deltas": 4 * rows,
-            "sink_terms": 4 * self.strips * ("sinks" in self.problem.operands),
-            "ledgers": summed * _LEDGER_BYTES,
-            "sums": summed * _SUMS_BYTES,
+            "statistics": 4 * self.slots * self.main.tile_q * (4 if has_variant else 2),
+            "sink_terms": 4 * self.strips * ("sinks" in operands),
+            "ledgers": self.slots * _LEDGER_BYTES * (sums or has_variant),
+            "sums": self.slots * _SUMS_BYTES * sums,
+            **{name: 2 * operands[name].size * self.shares * (self.shares > 1) for name in ("dk", "dv")},
         }
-        return {name: ceil_div(size, 128) * 128 for name, size in sizes.items()}
+
+    def offsets(self) -> dict[str, int]:
+        offsets, end = {}, 0
+        for name, size in self.sizes().items():
+            offsets[name], end = end, end + ceil_div(size, 128) * 128
+        return {**offsets, "end": end}
+
+    def parts(self, name: str) -> Arguments:
+        """An `Array` with a head for each share of dK or dV."""
+        total = self.problem.operands[name]
+        layout = Layout.of((*total.shape[:2], total.shape[2] * self.shares, total.shape[3]), total.dtype)
+        return common.vectors({name: layout}, name) | {"address": Address("workspace", self.offsets()[name])}
 
     def arguments(self) -> Arguments:
         if self.strips >= LIMIT:
             raise ArgumentError(f"q makes {self.strips} strips of {self.strip_rows} rows; need fewer than 2^30")
-        arguments: Arguments = {"tiles": self.tiles, "tile_q": self.passes[0].tile_q, "tile_k": self.passes[0].tile_k}
-        offset = 0
-        for name, size in self.sizes().items():
-            arguments[name] = Address("workspace", offset) if size else 0
-            offset += size
+        fields: Arguments = {"tiles": self.tiles, "tile_q": self.main.tile_q, "tile_k": self.main.tile_k}
+        fields["plane_bytes"] = 4 * self.slots * self.main.tile_q
+        fields |= {
+            name: Address("workspace", self.offsets()[name]) if size else 0 for name, size in self.sizes().items()
+        }
+        arguments = nested("shape.workspace", fields)
+        if self.shares > 1:
+            arguments |= nested("dk", self.parts("dk")) | nested("dv", self.parts("dv"))
         return arguments
 
 
@@ -129,7 +178,8 @@ def _inputs(problem: Problem) -> Arguments:
         **nested("scoring", common.scoring(problem)),
         **nested("dsinks", common.table(operands, "dsinks")),
         "exponent_scale": problem.scale * math.log2(math.e),
-        "has_junk": int(is_packed or has_key_lengths(problem)),
+        "cap_scale": max(min(problem.scale / (problem.softcap or 1.0), 1e30), -1e30),
+        "has_junk": int(is_packed or "seqlens_k" in operands),
     }
     for name in ("dq", "dk", "dv", "out", "dout"):
         arguments |= nested(name, common.vectors(operands, name))

@@ -10,7 +10,7 @@ from fmha_runtime.reference import Reference, allowed_error, round_to
 from tests.kernels.arrays import _rows, allocate, lay_out
 from tests.kernels.case import DTYPES
 from tests.kernels.checker import ROWS_PER_VERDICT
-from tests.kernels.mirror import Mirror
+from tests.kernels.mirror import Mirror, same_bytes
 
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 
@@ -40,7 +40,9 @@ class Problem:
         arguments["dlse"] = allocate(lse.shape, lse.dtype) if dlse else None
         references, incoming = [], []
         for sequence, rows, kind in zip(sequences, queries, kinds or [Reference] * len(sequences), strict=True):
-            references.append(kind(case.causal, case.window, case.scale, case.softcap, case.head_sinks, sequence.slopes))
+            references.append(
+                kind(case.causal, case.window, case.scale, case.softcap, case.head_sinks, sequence.slopes)
+            )
             numbers = (slice(None), rows) if out.ndim == 3 else rows
             exact, lse[numbers] = references[-1].attend(sequence.q, sequence.k, sequence.v)
             out[rows] = exact.astype(out.dtype)
@@ -95,6 +97,10 @@ class Problem:
 
 def check(case, *, dlse=False, **overrides):
     return Problem.of(case, dlse=dlse).check(**overrides)
+
+
+def same_bits(a, b):
+    return a.keys() == b.keys() and all(same_bytes(a[name], b[name]) for name in a)
 
 
 def _compare(found, exact, plain, dtype, where):

@@ -9,8 +9,7 @@ from hypothesis import Phase, given, seed, settings
 from fmha_runtime import catalog
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, gpu, memcheck
-from tests.kernels.gradients import Problem, check
-from tests.kernels.mirror import same_bytes
+from tests.kernels.gradients import Problem, check, same_bits
 from tests.kernels.test_properties import prefill_options
 from tests.kernels.test_specializations import launched  # noqa: F401 (a fixture)
 
@@ -22,10 +21,6 @@ DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 def at_every_dim(case, mark=lambda case: case):
     return [mark(replace(case, dim=dim, value_dim=value_dim)) for dim, value_dim in DIMS]
-
-
-def same_bits(a, b):
-    return a.keys() == b.keys() and all(same_bytes(a[name], b[name]) for name in a)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +35,17 @@ def test_every_kernel(launched, spec):  # noqa: F811
     check(case, dlse=True)
     wanted = [kernel for kernel in SHIPPED if replace(kernel.spec, kind="backward") == spec]
     assert set(wanted) <= set(launched)
-    assert launched[0].spec.kind == "backward_prepare"
-    assert launched[0].spec.dtype == spec.dtype
+
+
+@cases(
+    memcheck(Case(70, 140, heads=8, kv_heads=2, dim=72, value_dim=40, causal=True, storage="sliced")),
+    Case((50, 9), (140, 3), heads=6, dtype="float16", unowned=(2, 3)),
+    Case(70, 20, heads=4, dim=256),
+    gpu(Case(1300, 1300, heads=8, dim=128, causal=True)),
+)
+def test_few_kv_heads_are_shared_out(launched, case):  # noqa: F811
+    check(case)
+    assert [kernel.spec.kind for kernel in launched[-2:]] == ["backward_fold"] * 2
 
 
 @cases(
@@ -121,7 +125,9 @@ def test_hugely_negative_scores():
     sequence.q[...], sequence.k[...], sequence.k[0] = 1, -512, -480
     problem = Problem.of(case, [sequence])
     gradients = {name: array.astype(np.float32) for name, array in problem.run().items()}
-    np.testing.assert_allclose(gradients["dv"][0, 0, 0], problem.incoming[0][0][0].astype(np.float32).sum(0), 2**-7, 1e-3)
+    np.testing.assert_allclose(
+        gradients["dv"][0, 0, 0], problem.incoming[0][0][0].astype(np.float32).sum(0), 2**-7, 1e-3
+    )
     assert not gradients["dv"][0, 1:].any()
     assert np.abs(gradients["dq"]).max() < 1e-2
     assert np.abs(gradients["dk"]).max() < 1e-4
@@ -135,7 +141,8 @@ def test_hugely_negative_scores():
 def test_deterministic_gives_the_same_bits(device, case):
     problem = Problem.of(case)
     first = problem.check(deterministic=True)
-    for device.seed in range(1, 8 if device.is_gpu else 3):
+    for interleaving in range(1, 8 if device.is_gpu else 3):
+        device.seed = interleaving
         assert same_bits(problem.run(deterministic=True), first)
 
 

@@ -34,6 +34,8 @@ class Order:
     counter: Pointer
     """Of this launch's tickets."""
     section_tiles: Int32
+    shares: Int32
+    """Among how many blocks the query heads of one tile of keys are shared out. Each gives a dK and a dV of its own."""
     most_awaited: Int32
     """How many earlier additions to dQ a block waits for: the first, or all if the sum must be reproducible."""
 
@@ -49,7 +51,8 @@ class PassArguments:
     shape: Shape
     scoring: Scoring
     exponent_scale: Float32
-    """`scale` times log2(e)."""
+    cap_scale: Float32
+    """`scale` times log2(e), and over the softcap."""
     order: Order
     dsinks: Table
     has_junk: Int32

@@ -9,12 +9,13 @@ from cutlass import Boolean, Int32
 
 from build_kernels.device.backward.arguments import PassArguments
 from build_kernels.device.backward.schedule import Geometry, Scheduler, Step, Work
-from build_kernels.device.backward.workspace import Workspace
+from build_kernels.device.backward.workspace import has_ranges, statistics_of
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal, Stage
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units, shared_address
 from build_kernels.device.threads import elected, sync_warp
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import ptx, when, where
+from build_kernels.device.tracing import Pointer, ptx, when, where
+from build_kernels.device.variants import Custom
 from build_kernels.device.work import Queue
 
 Place = tuple[Int32, Int32, Int32]
@@ -31,20 +32,23 @@ class Feed:
 
 
 class Statistics:
-    """The offsets and deltas of passing queries, which share the stages of a feed."""
+    """Those of passing queries, one plane after another. They share the stages and the barriers of a feed."""
 
-    def __init__(self, memory: SharedMemory, feed: Feed) -> None:
-        self.rows = feed.tile.rows
-        self.bytes = 8 * self.rows
-        self._data = memory.reserve(feed.ring.stages * self.bytes)
+    def __init__(self, memory: SharedMemory, feed: Feed, planes: int) -> None:
+        self._plane_bytes = 4 * feed.tile.rows
+        self._stage_bytes = planes * self._plane_bytes
+        self._data = memory.reserve(feed.ring.stages * self._stage_bytes)
 
     def address(self, stage: Stage) -> Int32:
-        return shared_address(self._data + stage.index * self.bytes)
+        return shared_address(self._data + stage.index * self._stage_bytes)
 
-    def fetch(self, stage: Stage, workspace: Workspace, slot: Int32, row: Int32, barrier: Barrier) -> None:
-        copy = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {4 * self.rows}, [$2];"
-        for i, array in enumerate((workspace.offsets, workspace.deltas)):
-            ptx(copy, self.address(stage) + 4 * i * self.rows, workspace.statistic(array, slot, row), barrier.address)
+    def fetch(self, stage: Stage, sources: Sequence[Pointer], barrier: Barrier) -> None:
+        copy = (
+            f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {self._plane_bytes}, [$2];"
+        )
+        with when(elected()):
+            for plane, source in enumerate(sources):
+                ptx(copy, self.address(stage) + plane * self._plane_bytes, source, barrier.address)
 
 
 class _Fetcher:
@@ -73,49 +77,43 @@ class _Fetcher:
 
 @dataclass(frozen=True)
 class Loader:
+    arguments: PassArguments
+    custom: Custom | None
     geometry: Geometry
-    held: Sequence[Feed]
-    passing: Sequence[Feed]
     statistics: Statistics | None
-    lookahead: int
-    """How many tiles ahead the passing side is brought into L2."""
 
-    def run(self, arguments: PassArguments, queue: Queue) -> None:
-        held, passing = ([_Fetcher(f, getattr(arguments, f.name)) for f in side] for side in (self.held, self.passing))
-        for read in Scheduler(arguments.shape, arguments.order, self.geometry).fill(queue):
+    def run(self, queue: Queue, *sides: Sequence[Feed]) -> None:
+        arguments = self.arguments
+        held, passing = ([_Fetcher(feed, getattr(arguments, feed.name)) for feed in side] for side in sides)
+        for read in Scheduler(arguments.shape, arguments.order, self.geometry, ranged=has_ranges(self.custom)).fill(
+            queue
+        ):
             work = read()
-            _prefetch(held, (work.held_head, work.held_row, work.held_batch), work.count > 0)
+            with when(elected() & (work.count > 0)):
+                for fetcher in held:
+                    fetcher.source.prefetch(fetcher.feed.tile, (work.held_head, work.held_row, work.held_batch))
             for step in work.steps(self.geometry.passing):
-                self._fetch_passing(passing, arguments, read(), step)
+                self._fetch_passing(passing, read(), step)
                 with when(step.index == 0):  # later than the first passing tile, whose stage is free sooner
-                    self._fetch_held(held, arguments, read())
+                    self._fetch_held(held, read())
 
-    def _fetch_held(self, fetchers: Sequence[_Fetcher], arguments: PassArguments, work: Work) -> None:
-        ragged = (work.used < self.geometry.held) & (arguments.has_junk != 0)
+    def _fetch_held(self, fetchers: Sequence[_Fetcher], work: Work) -> None:
+        ragged = (work.used < self.geometry.held) & (self.arguments.has_junk != 0)
         for fetcher in reversed(fetchers):
             fetcher.start((work.held_head, work.held_row, work.held_batch), ragged)
         _clear(fetchers, ragged, work.used)
 
-    def _fetch_passing(self, fetchers: Sequence[_Fetcher], arguments: PassArguments, work: Work, step: Step) -> None:
-        rows, statistics = work.length - step.position, self.statistics
-        head, row = work.passing_head + step.head, work.passing_row + step.position
-        ragged = (rows < self.geometry.passing) & (arguments.has_junk != 0)
-        barrier = fetchers[0].start((head, row, work.passing_batch), ragged, statistics.bytes if statistics else 0)
-        if statistics:
-            with when(elected()):
-                slot = work.slot + step.head * work.head_slots
-                statistics.fetch(fetchers[0].cursor.latest, arguments.shape.workspace, slot, step.position, barrier)
-        fetchers[1].start((head, row, work.passing_batch), ragged)
-        if self.lookahead:
-            ahead = head, row - self.lookahead * self.geometry.passing, work.passing_batch
-            _prefetch(fetchers, ahead, step.index + self.lookahead * work.heads < work.count)
+    def _fetch_passing(self, fetchers: Sequence[_Fetcher], work: Work, step: Step) -> None:
+        rows, slot = work.length - step.position, work.slot + step.head * work.head_slots
+        place = work.passing_head + step.head, work.passing_row + step.position, work.passing_batch
+        ragged = (rows < self.geometry.passing) & (self.arguments.has_junk != 0)
+        planes = statistics_of(self.custom) if self.statistics else ()
+        barrier = fetchers[0].start(place, ragged, more_bytes=4 * self.geometry.passing * len(planes))
+        if self.statistics:
+            sources = [self.arguments.shape.workspace.statistic(plane, slot, step.position) for plane in planes]
+            self.statistics.fetch(fetchers[0].cursor.latest, sources, barrier)
+        fetchers[1].start(place, ragged)
         _clear(fetchers, ragged, rows)
-
-
-def _prefetch(fetchers: Sequence[_Fetcher], place: Place, wanted: Boolean) -> None:
-    with when(elected() & wanted):
-        for fetcher in fetchers:
-            fetcher.source.prefetch(fetcher.feed.tile, place)
 
 
 def _clear(fetchers: Sequence[_Fetcher], ragged: Boolean, rows: Int32) -> None:

@@ -7,27 +7,27 @@ tile to the shortest. A block only ever waits for earlier tickets, which running
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from cutlass import Boolean, Int32
 
 from build_kernels.device.backward.arguments import Order, Shape
-from build_kernels.device.backward.workspace import Entry
+from build_kernels.device.backward.workspace import Entry, Ledger
 from build_kernels.device.masks import Window
 from build_kernels.device.memory import Record, fetch_add
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.schedule import in_sections
 from build_kernels.device.sequences import Walk
-from build_kernels.device.threads import from_lane, lane_index, uniform
+from build_kernels.device.threads import WARP, across, from_lane, lane_index, uniform
 from build_kernels.device.tracing import Value, Variable, ceil_div, either, loop, maximum, minimum, repeat, when, where
 from build_kernels.device.work import Queue
 
 
 def tiles_in_view(window: Window, diagonal: Int32, rows: Int32, length: Int32, tile: Value) -> tuple[Int32, Int32]:
-    """The first tile of the other side that `rows` rows from `diagonal` on meet, and how many they meet."""
+    """The first tile of the other side that `rows` rows from `diagonal` on meet, and one past the last."""
     first, end = maximum(window.first(diagonal), 0), window.end(diagonal + rows - 1, length)
-    return first // tile, where((rows > 0) & (first < end), ceil_div(end, tile) - first // tile, 0)
+    return first // tile, where((rows > 0) & (first < end), ceil_div(end, tile), 0)
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class Work(Record):
     """Of the first held row in its sequence."""
     sequence: Int32
     held_head: Int32
+    result_head: Int32
     held_row: Int32
     held_batch: Int32
     passing_head: Int32
@@ -104,9 +105,9 @@ def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
 
 
 class Scheduler:
-    def __init__(self, shape: Shape, order: Order, geometry: Geometry) -> None:
-        self._shape, self._order, self._geometry = shape, order, geometry
-        self._heads = shape.kv_heads if geometry.holds_keys else shape.heads
+    def __init__(self, shape: Shape, order: Order, geometry: Geometry, *, ranged: bool) -> None:
+        self._shape, self._order, self._geometry, self._ranged = shape, order, geometry, ranged
+        self._heads = shape.kv_heads * order.shares if geometry.holds_keys else shape.heads
 
     def fill(self, queue: Queue) -> Iterator[Callable[[], Work]]:
         """A loop on the GPU that queues work. The next ticket is drawn when the body is done."""
@@ -145,36 +146,64 @@ class Scheduler:
         return ceil_div(self._rows(entry), self._geometry.held)
 
     def _place(self, ticket: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
-        """The head and the tile. Under a causal mask the longest tiles are the first of keys, and the last of queries."""
+        """The head and the tile. With a causal mask, the first tile of keys is longest, and the last of queries."""
         head, tile = in_sections(ticket, heads, tiles, self._order.section_tiles)
         return head, tiles - 1 - tile if self._geometry.holds_keys else tile
 
     def _work(self, entry: Entry, head: Int32, tile: Int32) -> Work:
         shape, geometry, group = self._shape, self._geometry, self._shape.heads // self._shape.kv_heads
         if geometry.holds_keys:
-            held, passing, heads, passing_head = entry.keys, entry.queries, group, head * group
+            held, passing, heads = entry.keys, entry.queries, group // self._order.shares
+            held_head, passing_head = head // self._order.shares, head * heads
         else:
-            held, passing, heads, passing_head = entry.queries, entry.keys, Int32(1), head // group
+            held, passing, heads = entry.queries, entry.keys, Int32(1)
+            held_head, passing_head = head, head // group
         position = tile * geometry.held
-        used, diagonal = minimum(held.length - position, geometry.held), position + passing.length - held.length
-        first, tiles = tiles_in_view(geometry.window(shape.window), diagonal, used, passing.length, geometry.passing)
         slot, head_slots = shape.workspace.slots(shape.batch, entry, shape.heads)
-        return Work(
+        work = Work(
             rows=minimum(self._rows(entry) - position, geometry.held),
-            used=used,
-            count=tiles * heads,
+            used=minimum(held.length - position, geometry.held),
+            count=0,
             heads=heads,
-            start=(first + tiles - 1) * geometry.passing,
+            start=0,
             length=passing.length,
-            diagonal=diagonal,
+            diagonal=position + passing.length - held.length,
             position=position,
             sequence=entry.index,
-            held_head=head,
+            held_head=held_head,
+            result_head=head,
             held_row=held.start + position,
             held_batch=held.batch,
             passing_head=passing_head,
             passing_row=passing.start,
             passing_batch=passing.batch,
-            slot=slot + (passing_head if geometry.holds_keys else head) * head_slots,
+            slot=slot + head * heads * head_slots,
             head_slots=head_slots,
         )
+        window = geometry.window(shape.window)
+        first, end = tiles_in_view(window, work.diagonal, work.used, work.length, geometry.passing)
+        if self._ranged:
+            first, end = self._narrowed(work, first, end)
+        return replace(work, count=maximum(end - first, 0) * heads, start=(end - 1) * geometry.passing)
+
+    def _narrowed(self, work: Work, first: Int32, end: Int32) -> tuple[Int32, Int32]:
+        """Drops the passing tiles at both ends that, as the ledgers show, a variant's `key_range` hides."""
+        workspace, geometry = self._shape.workspace, self._geometry
+        lowest, highest = Variable(end), Variable(first)
+
+        def include(wanted: Boolean, low: Int32, high: Int32) -> None:
+            lowest.value = minimum(lowest.value, where(wanted, low, end))
+            highest.value = maximum(highest.value, where(wanted, high, first))
+
+        if geometry.holds_keys:
+            for head in loop(0, work.heads):
+                for tile in loop(first + lane_index(), end, WARP):
+                    ledger = Ledger.read(workspace.ledger(work.slot + head * work.head_slots + tile))
+                    include(ledger.expects(work.position // geometry.held), tile, tile + 1)
+        else:
+            last = (work.position + work.used - 1) // workspace.tile_q
+            for tile in loop(work.position // workspace.tile_q + lane_index(), last + 1, WARP):
+                ledger = Ledger.read(workspace.ledger(work.slot + tile))
+                low, high = ledger.first * workspace.tile_k, (ledger.first + ledger.expected) * workspace.tile_k
+                include(ledger.expected > 0, low // geometry.passing, ceil_div(high, geometry.passing))
+        return maximum(across(WARP, minimum, lowest.value), first), minimum(across(WARP, maximum, highest.value), end)

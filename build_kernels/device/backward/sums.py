@@ -22,8 +22,17 @@ from build_kernels.device.backward.workspace import Ledger
 from build_kernels.device.memory import element, load_words, store
 from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.shared import SharedMemory, publish_to_async_units, shared_address
-from build_kernels.device.threads import WARP, block_count, block_index, from_lane, lane_index, sync_warp, thread_index, uniform
-from build_kernels.device.tracing import Pointer, Registers, Variable, loop, maximum, minimum, ptx, repeat, when
+from build_kernels.device.threads import (
+    WARP,
+    block_count,
+    block_index,
+    from_lane,
+    lane_index,
+    sync_warp,
+    thread_index,
+    uniform,
+)
+from build_kernels.device.tracing import Pointer, Registers, Variable, loop, maximum, minimum, ptx, repeat, when, where
 from build_kernels.device.work import Queue
 
 PARTS = 2
@@ -52,10 +61,11 @@ def _wait_for(count: Pointer, least: Int32, nap: int) -> None:
 class Sender:
     """Each trip to L2 takes a good part of a step, so one step's ledger is read while the last is being signed."""
 
-    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32) -> None:
-        self._arguments, self._geometry, self._part = arguments, geometry, part
+    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, *, ranged: bool) -> None:
+        self._arguments, self._geometry, self._part, self._ranged = arguments, geometry, part, ranged
         self._cursor, self._leads = Cursor(ring, part), lane_index() == 0
         self._unsigned = Variable(Int64(0))
+        """The count that the copy in flight has yet to raise."""
 
     def run(self, queue: Queue) -> None:
         for work in each_work(queue):
@@ -69,6 +79,9 @@ class Sender:
         slot = work.slot + step.head * work.head_slots + step.position // tile_q
         first_key = maximum(shape.window.first(step.position + work.position - work.diagonal), 0)
         earlier = work.position // tile_k - first_key // tile_k
+        if self._ranged:  # a tile that the ledger does not expect is all zeros, and is dropped
+            ledger, tile = Ledger.read(shape.workspace.ledger(slot)), work.position // tile_k
+            earlier = where(ledger.expects(tile), tile - ledger.first, -1)
         count = shape.workspace.ledger(slot) + Int64(4 * self._part)
         awaited = minimum(earlier, self._arguments.order.most_awaited)
         self._await_copy()
@@ -83,7 +96,8 @@ class Sender:
         ptx("cp.async." + copy.format(""), *ends, only_if=self._leads & (earlier == 0))
         ptx("cp.reduce.async." + copy.format(".add.f32"), *ends, only_if=self._leads & (earlier > 0))
         ptx("cp.async.bulk.commit_group;")
-        self._unsigned.value = count
+        self._unsigned.value = where(earlier >= 0, count, 0)
+        self._cursor.latest.free.arrive(only_if=earlier < 0)
 
     def _await_copy(self) -> None:
         ptx("cp.async.bulk.wait_group 0;")

@@ -1,21 +1,47 @@
 """The scratch memory of the backward pass: a slot for each tile of queries of each head.
 
-A slot has each row's `offset`, which turns a score into the logarithm of its weight, and its `delta`, which is
-dO . O - dLSE. If blocks add up dQ, it also has their float32 sums and a `Ledger` that counts the additions.
+A slot has a few statistics of each row. If blocks add up dQ, it also has their float32 sums, and a `Ledger` that counts
+the additions.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Int64
 
 from build_kernels.device.memory import Record, element, load
 from build_kernels.device.sequences import Sequence, Sequences, Side, Span
 from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, clamp, maximum, repeat, when, where
+from build_kernels.device.variants import Custom
 
 STRIP = 16
 """Rows whose statistics are shuffled together, and that have one term of the sink's gradient."""
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A number for each query, and its value in rows past the end."""
+
+    plane: int
+    absent: float
+
+
+OFFSET = Statistic(0, -math.inf)
+"""Turns a score into the logarithm of its weight."""
+DELTA = Statistic(1, 0.0)
+"""dO . O - dLSE"""
+FIRST, END = Statistic(2, 0), Statistic(3, 0)
+"""A variant's `key_range`."""
+
+
+def has_ranges(custom: Custom | None) -> bool:
+    return custom is not None and custom.defines("first")
+
+
+def statistics_of(custom: Custom | None) -> tuple[Statistic, ...]:
+    return (OFFSET, DELTA, FIRST, END) if has_ranges(custom) else (OFFSET, DELTA)
 
 
 @dataclass(frozen=True)
@@ -75,22 +101,27 @@ class Ledger(Record):
     added: Int32
     added_to_second: Int32
     """The sums are in two parts, each with a count of its own."""
+    first: Int32
     expected: Int32
+    """The first tile of keys that meets these queries, and how many do."""
     rows: Int32
     batch: Int32
     row: Int32
     head: Int32
 
+    def expects(self, tile: Int32) -> Boolean:
+        return (tile >= self.first) & (tile < self.first + self.expected)
+
 
 @dataclass(frozen=True)
 class Workspace:
     counters: Pointer
-    offsets: Pointer
-    deltas: Pointer
+    statistics: Pointer
+    plane_bytes: Int64
     sink_terms: Pointer
     """For each head, one for each strip."""
     ledgers: Pointer
-    """Null unless blocks add up dQ."""
+    """Null unless blocks add up dQ, or there is a variant."""
     sums: Pointer
     tiles: Int32
     """Of queries, for each head."""
@@ -104,7 +135,8 @@ class Workspace:
     def ledger(self, slot: Int32) -> Pointer:
         return element(self.ledgers, slot, Ledger.size())
 
-    def statistic(self, array: Pointer, slot: Int32, row: Value) -> Pointer:
+    def statistic(self, statistic: Statistic, slot: Int32, row: Value) -> Pointer:
         """Of a row counted from `slot`. In a strip, the four columns that one thread has of the scores lie together."""
         shuffled = (row & ~14) | (row << 1 & 12) | (row >> 2 & 2)
-        return element(element(array, slot, 4 * self.tile_q), shuffled)
+        plane = element(self.statistics, statistic.plane, self.plane_bytes)
+        return element(element(plane, slot, 4 * self.tile_q), shuffled)

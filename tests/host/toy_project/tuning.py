@@ -8,7 +8,7 @@ UNUSED_BY_KERNELS = 1
 @dataclass(frozen=True)
 class Kind:
     modules: dict
-    companions: tuple = ()
+    companions: object = None
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Tuning:
 
 KINDS = {
     "forward": Kind({"sm_90a": "build_kernels.toy.forward"}),
-    "decode": Kind({"sm_90a": "build_kernels.toy.forward"}, companions=("combine",)),
+    "decode": Kind({"sm_90a": "build_kernels.toy.forward"}, lambda spec: [replace(spec, kind="combine")]),
     "combine": Kind({"sm_90a": "build_kernels.toy.combine"}),
 }
 
