@@ -103,7 +103,6 @@ def test_check_fails_on_a_wrong_answer(pack, monkeypatch):
 
 
 def test_check_fails_on_nan(pack, monkeypatch):
-    monkeypatch.setattr(check, "attention", lambda q, *_, **options: q)
     monkeypatch.setattr(check, "_download", lambda array: np.full(array.shape, np.nan))
     with Driver().installed():
         assert "error nan" in run("check", code=1)
