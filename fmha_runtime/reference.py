@@ -107,7 +107,7 @@ class Reference:
 
     def _derivative(self, scores: Floats, ahead: NDArray[np.intp]) -> Floats:
         """Of `_biased`."""
-        return 1 - np.tanh(scores / self.softcap) ** 2 if self.softcap else np.ones(())
+        return np.asarray(1 - np.tanh(scores / self.softcap) ** 2 if self.softcap else 1.0, np.float64)
 
     def _biased(self, scores: Floats, ahead: NDArray[np.intp]) -> Floats:
         if self.softcap:

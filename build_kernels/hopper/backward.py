@@ -30,12 +30,12 @@ from build_kernels.device.backward.sums import PART_BYTES, PARTS, SIDE, Finisher
 from build_kernels.device.backward.weights import ChangedWeights, Share, Weights, kept
 from build_kernels.device.backward.workspace import has_ranges
 from build_kernels.device.memory import Array
-from build_kernels.device.pipeline import Cursor, Ring, Turns
+from build_kernels.device.pipeline import Cursor, Ring, Stage, Turns
 from build_kernels.device.results import store_row
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.softmax import Rows
 from build_kernels.device.threads import WARPGROUP, Role, follow_previous_launch, run_roles, sync_warp, uniform
-from build_kernels.device.tracing import Value, either, ptx, when, where
+from build_kernels.device.tracing import Value, Variable, either, when, where
 from build_kernels.device.variants import Custom
 from build_kernels.device.work import Queue
 from build_kernels.hopper import wgmma
@@ -45,15 +45,6 @@ from fmha_runtime.manifest import Spec
 
 GROUPS = 2
 WARPS = 4 * GROUPS
-
-
-def wait_all(*waits: tuple[Any, Value]) -> None:
-    a, b = (f"mbarrier.try_wait.parity.shared::cta.b64 p{i}, [${2 * i}], ${2 * i + 1};" for i in range(2))
-    slowly = f"first: {a} @!p0 bra first; second: {b} @!p1 bra second;"
-    ptx(
-        f"{{ .reg .pred p0, p1; {a} {b} and.pred p0, p0, p1; @p0 bra done; {slowly} done: }}",
-        *(x for b, p in waits for x in (b.address, p)),
-    )
 
 
 class Kernel:
@@ -83,7 +74,7 @@ class Kernel:
             self.dscores = Tile(geometry.held, geometry.passing, spec.dtype)
             self.dscores_ring = Ring(memory, 2, self.dscores.bytes, readers=WARPS, writers=WARPS)
             self.parts = Ring(memory, 1, PART_BYTES, readers=1, writers=4, copies=PARTS)
-            self.finisher = Finisher(memory, geometry.passing, spec.dtype, tuning.discards)
+            self.finisher = Finisher(memory, geometry.passing, spec.dtype)
         self.statistics = Statistics(memory, self.passing[0], planes(spec)) if geometry.holds_keys else None
         self.shared_bytes = memory.bytes
 
@@ -149,16 +140,11 @@ class Group:
 
     def step(self, step: Step) -> None:
         kernel, weigher, (firsts, seconds) = self.kernel, self.weigher, self.passing
-        together = kernel.tuning.together and kernel.tuning.second_stages > 1
-        if together:
-            wait_all(*((stage.full, parity) for stage, parity in (cursor._advance() for cursor in self.passing)))
-        else:
-            firsts.next_full()
+        firsts.next_full()
         with self.turns.mine():
             scores = self.start_product(0)
             weigher.fetch(kernel.statistics.address(firsts.latest) if kernel.statistics else 0, self.work, step)
-            if not together:
-                seconds.next_full()
+            seconds.next_full()
             dweights = self.start_product(1) if self.first else None
         wgmma.wait(scores, later=int(bool(dweights)))
         if not kernel.sums_dq:
@@ -169,7 +155,7 @@ class Group:
             self.held[1].latest.free.arrive(only_if=step.is_last)
             if not self.second:
                 seconds.latest.free.arrive()
-        weigher.finish(scores, dweights and dweights.read(), self.work, step, self.round)
+        weigher.finish(scores, dweights.read() if dweights else None, self.work, step, self.round)
         self.accumulate(step)
         for total in filter(None, (self.first, self.second)):
             wgmma.wait(total)
@@ -230,32 +216,27 @@ class SummingGroup(Group):
 
     def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
         super().__init__(kernel, arguments, custom, group)
-        self.dscores_in, self.dscores_out = (Cursor(kernel.dscores_ring) for _ in range(2))
+        self.dscores_in, self.dscores_out = Cursor(kernel.dscores_ring), Variable(0)
         self.parts = Cursor(kernel.parts, group)
         places = place_in_part(), Fragment.place(self.first_row)
-        self.part_place, self.dscores_place = places if kernel.spec.biased else map(kept, places)
+        self.part_place, self.dscores_place = places if kernel.spec.biased else map(kept, places)  # if there is room
 
     def accumulate(self, step: Step) -> None:
         either(step.index > 0, partial(self.products, with_dq=True), partial(self.products, with_dq=False))
+        self.dscores_out.value ^= 1
 
     def products(self, *, with_dq: bool) -> None:
         """This step's dV and dK, behind the last step's dQ."""
-        order = self.kernel.tuning.order
         dq = self.start_dq() if with_dq else None
         self.start_second()
-        if order % 2 == 0:
-            self.start_first()
+        self.start_first()
         if dq:
             self.parts.next_free()
-        stage = self.dscores_out._advance()[0]
+        stage = Stage(self.kernel.dscores_ring, self.dscores_out.value)
         self.dscores.store(self.kernel.dscores.at(stage.address), self.dscores_place)
         if dq:
-            wgmma.wait(dq, later=2 - order % 2)
+            wgmma.wait(dq, later=2)
             stage_part(self.parts.latest.address, self.part_place, list(dq))
-        if order % 2 == 1:
-            self.start_first()
-        if not self.kernel.tuning.late_fence:
-            publish_to_async_units()
         sync_warp()
         stage.full.arrive()
         if dq:
@@ -271,10 +252,8 @@ class SummingGroup(Group):
             self.parts.latest.full.arrive()
 
     def start_dq(self) -> Accumulator:
-        self.dscores_in.next_full()
-        dscores, keys = self.kernel.dscores.at(self.dscores_in.latest.address), self.held_tile(0)
-        if self.kernel.tuning.late_fence:
-            publish_to_async_units()
+        dscores, keys = self.kernel.dscores.at(self.dscores_in.next_full().address), self.held_tile(0)
+        publish_to_async_units()
         panels = (self.group, 0) if dscores.panels > 1 else (0, self.group)
         left, right = (replace(t, columns=SIDE).at(t.line(0, p)) for t, p in zip((dscores, keys), panels, strict=True))
         dq = Accumulator.blank(SIDE)

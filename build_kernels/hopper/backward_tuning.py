@@ -44,11 +44,8 @@ class BackwardTuning:
     early: int = 16
     """Offsets that a thread reads before the scores are ready."""
     turns: bool = False
+    """The warpgroups take turns to start their scores."""
     helper_registers: int = 40
-    late_fence: bool = True
-    together: bool = True
-    order: int = 0
-    discards: bool = False
 
     def shared_bytes(self, spec: Spec) -> int:
         gives = gradients(spec)

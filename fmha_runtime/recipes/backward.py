@@ -30,9 +30,9 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog, *, determini
     if card.arch == "sm_100f":
         raise MissingKernelError(f"{card.name} is a Blackwell card, and the backward pass runs on Hopper alone")
     q, v = problem.operands["q"], problem.operands["v"]
-    dims = (ceil_div(layout.shape[3], 16) * 16 for layout in (q, v))
+    head_dim, value_dim = (ceil_div(layout.shape[3], 16) * 16 for layout in (q, v))
     spec = Spec(
-        "backward", card.arch, q.dtype, q.dtype, next(dims), next(dims), common.is_biased(problem), problem.variant
+        "backward", card.arch, q.dtype, q.dtype, head_dim, value_dim, common.is_biased(problem), problem.variant
     )
     main = catalog.find(spec, card)
     lacking = [gradient for gradient in ("dv", "dq") if not _gives(main, gradient)]

@@ -6,7 +6,6 @@ import numpy as np
 
 from .decode import Wait, decodes, vector
 from .errors import Fault
-from .memory import JUNK
 from .registers import LANES, TYPES
 from .shared import CHUNK, GENERIC_WINDOW, START, chunk_set
 
@@ -154,9 +153,3 @@ def _store_matrices(site, space):
         _store(warp, space, pointer.get(warp, LANES[: 8 * len(sources)]), rows.view(np.uint8).reshape(-1, 16))
 
     return execute
-
-
-@decodes(r"discard\.global\.L2")
-def _discard(site):
-    pointer, size = site.pointer(site.operands[0]), site.operands[1]
-    return lambda warp, lanes: _store(warp, "global", pointer.get(warp, lanes), np.full((len(lanes), size), JUNK, "u1"))

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, seed, settings
 
-from fmha_runtime import catalog
+import fmha_runtime as fmha
+from fmha_runtime import catalog, driver, host
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, gpu, memcheck
 from tests.kernels.gradients import Problem, check, same_bits
+from tests.kernels.mirror import Mirror
 from tests.kernels.test_properties import prefill_options
 from tests.kernels.test_specializations import launched  # noqa: F401 (a fixture)
 
@@ -33,8 +35,10 @@ def test_every_kernel(launched, spec):  # noqa: F811
     biases = {"softcap": 4.0, "alibi": True} if spec.biased else {}
     case = Case((133, 9), (165, 3), 1, 1, spec.head_dim, spec.value_dim, spec.dtype, causal=True, **biases)
     check(case, dlse=True)
-    wanted = [kernel for kernel in SHIPPED if replace(kernel.spec, kind="backward") == spec]
-    assert set(wanted) <= set(launched)
+    passes = [kernel for kernel in SHIPPED if kernel.spec.kind in ("backward", "backward_dq", "backward_dv")]
+    assert set(launched) - {launched[0]} == {
+        kernel for kernel in passes if replace(kernel.spec, kind="backward") == spec
+    }
 
 
 @cases(
@@ -163,3 +167,44 @@ def test_random_options(device, start):
         check(Case(**drawn), dlse=drawn["seed"] % 3 == 0, deterministic=drawn["seed"] % 2 == 0)
 
     holds()
+
+
+@cases(Case((128, 4), (128, 4), heads=1, dim=96), gpu(Case((128, 4), (128, 4), heads=16, kv_heads=16, dim=256)))
+def test_offsets_past_32_bits(case):
+    """The rows of every array lie so far apart that the last are past 2^31 elements."""
+    problem = Problem.of(case)
+    names, (rows, heads, dim) = ("q", "k", "v", "out", "dout", "dq", "dk", "dv"), problem.arguments["q"].shape
+    stride = 2**24
+    memory = fmha.DeviceArray.empty((stride * rows,), "bfloat16")
+    starts = {name: memory.address + 2 * i * heads * dim for i, name in enumerate(names)}
+    for name in names[:5]:
+        for i, row in enumerate(problem.arguments[name]):
+            host.upload(driver.device(), starts[name] + 2 * stride * i, row)
+
+    def view(start, shape, strides=None):
+        return fmha.DeviceArray.from_pointer(start, shape, "bfloat16", strides)
+
+    problem.run(**{name: view(start, (rows, heads, dim), (stride, dim, 1)) for name, start in starts.items()})
+    rows_of = {name: [view(starts[name] + 2 * stride * i, (heads, dim)) for i in range(rows)] for name in names[5:]}
+    problem.verify({name: np.stack([row.numpy() for row in each]) for name, each in rows_of.items()})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_batch_past_16_bits(packed):
+    """Every sequence is a copy of the first."""
+    problem, batch = Problem.of(Case(16, 16, heads=1, causal=True)), 80_000
+    expected = problem.check()
+    arrays = {name: problem.arguments[name].repeat(batch, 0) for name in ("dout", "q", "k", "v", "out", "lse")}
+    if packed:
+        arrays = {name: array.reshape((1, -1) if name == "lse" else (-1, 1, 64)) for name, array in arrays.items()}
+        arrays |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.arange(batch + 1, dtype=np.int32) * 16)
+    found = fmha.attention_backward(**{name: fmha.DeviceArray.from_numpy(a) for name, a in arrays.items()}, causal=True)
+    for name, one in expected.items():
+        assert (getattr(found, name).numpy().view(np.uint16).reshape(batch, -1) == one.view(np.uint16).ravel()).all()
+
+
+def test_gradients_and_workspace_are_allocated_if_not_given():
+    problem = Problem.of(Case((30, 9), (140, 9), causal=True, sinks=(1.0,), unowned=(0, 5)))
+    gradients = fmha.attention_backward(**Mirror().place_all(problem.arguments))
+    problem.verify({name: array.numpy() for name, array in gradients._asdict().items()})

@@ -38,10 +38,10 @@ class Kernel:
         self.tiles: dict[str, Tile] = {}
 
     def run(self, arguments: FoldArguments) -> None:
-        batch, place = block_index() * self.threads + thread_index(), []
-        for extent in (arguments.dim // COLUMNS, arguments.heads, arguments.rows):
-            batch, place = batch // extent, [*place, batch % extent]
-        column, head, row = place
+        index, columns = block_index() * self.threads + thread_index(), arguments.dim // COLUMNS
+        vector, column = index // columns, index % columns
+        token, head = vector // arguments.heads, vector % arguments.heads
+        batch, row = token // arguments.rows, token % arguments.rows
         offset, totals = Int64(2 * COLUMNS * column), Registers(COLUMNS)
         totals.assign([0.0] * COLUMNS)
         follow_previous_launch()

@@ -24,7 +24,7 @@ from build_kernels.device.threads import (
     thread_index,
 )
 from build_kernels.device.tracing import Registers, Variable, ceil_div, clamp, loop, maximum, minimum, ptx, when, where
-from build_kernels.device.variants import Custom, Evaluation
+from build_kernels.device.variants import Custom, Evaluation, Point
 from fmha_runtime.manifest import Spec
 
 WARPS = 4
@@ -114,9 +114,9 @@ class Kernel:
 
 
 def _key_range(custom: Custom, entry: Entry, head: Int32, query: Int32) -> list[Int32]:
-    point = {"batch": entry.index, "head": head, "query": query, "shift": entry.keys.length - entry.queries.length}
-    evaluation = Evaluation(custom)
-    return [clamp(evaluation.result(name, {**point}), 0, entry.keys.length) for name in ("first", "end")]
+    shift, evaluation = entry.keys.length - entry.queries.length, Evaluation(custom)
+    point: Point = {"batch": entry.index, "head": head, "query": query, "shift": shift}
+    return [clamp(evaluation.result(name, point), 0, entry.keys.length) for name in ("first", "end")]
 
 
 def _open_ledger(shape: Shape, custom: Custom | None, slot: Int32) -> None:

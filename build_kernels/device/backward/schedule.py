@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from cutlass import Boolean, Int32
 
@@ -113,7 +114,7 @@ class Scheduler:
         """A loop on the GPU that queues work. The next ticket is drawn when the body is done."""
         batch, heads, cursor = self._shape.batch, self._heads, Cursor(queue.ring)
         side = batch.keys if self._geometry.holds_keys else batch.queries
-        walk = Walk(batch, lambda entry: self._tiles(entry) * heads)
+        walk = Walk(batch, lambda entry: self._tiles(cast(Entry, entry)) * heads)
         ticket, number, head, tile = (Variable(0) for _ in range(4))
 
         def packed() -> None:

@@ -117,9 +117,8 @@ class Sender:
 class Finisher:
     """A block finishes every `block_count`-th part. Its other warps join in when their own work is done."""
 
-    def __init__(self, memory: SharedMemory, tile_q: int, dtype: str, discards: bool) -> None:
+    def __init__(self, memory: SharedMemory, tile_q: int, dtype: str) -> None:
         self._taken, self._stacked, self._dtype = memory.reserve(4), tile_q > SIDE, dtype
-        self._discards = discards
 
     def initialise(self) -> None:
         with when(thread_index() == 0):
@@ -157,7 +156,3 @@ class Finisher:
                 words = pack([values[4 * run + 2 * half + i] for run in range(4) for i in (0, 1)], self._dtype)
                 place = element(target, down + 8 * half, dq.row_stride) + Int64(2 * across)
                 store(place, words, only_if=(down + 8 * half < rows) & (across < columns))
-        if self._discards:
-            sync_warp()
-            for line in range(0, PART_BYTES, 128 * WARP):
-                ptx("discard.global.L2 [$0], 128;", sums + Int64(128 * lane + line))

@@ -177,7 +177,7 @@ class ChangedWeights(Weights):
     def _points(self, work: Work, step: Step) -> Callable[[int, int], Point]:
         share, surplus = self._share, work.diagonal - work.position
         held, passing = ("key", "query") if share.geometry.holds_keys else ("query", "key")
-        shared = {"batch": work.sequence, "head": self._head, "shift": -surplus if held == "key" else surplus}
+        shared: Point = {"batch": work.sequence, "head": self._head, "shift": -surplus if held == "key" else surplus}
         rows = [work.position + row for row in share.rows]
         columns = [step.position + share.columns.first + share.columns.offset(i) for i in range(share.width)]
         return lambda r, i: {**shared, held: rows[r], passing: columns[i]}

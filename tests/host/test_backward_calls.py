@@ -1,0 +1,91 @@
+"""What `attention_backward` refuses, what it plans, and which kernels can be built for it. Nothing is run."""
+
+import itertools
+
+import pytest
+
+import fmha_runtime as fmha
+from build_kernels import listing
+from build_kernels.tuning import KINDS, tuning_for
+from fmha_runtime.manifest import Spec
+from tests.host.toy import empty
+from tests.interpreter.driver import Driver
+
+
+@pytest.fixture
+def cu():
+    with Driver(executes=False, sms=132).installed() as stand_in:
+        yield stand_in
+
+
+def good(rows=40, heads=4, kv_heads=2, dim=64, batch=2):
+    queries = {name: empty(batch, rows, heads, dim) for name in ("dout", "q", "out")}
+    keys = {name: empty(batch, rows, kv_heads, dim) for name in "kv"}
+    return {**queries, **keys, "lse": empty(batch, heads, rows, dtype="float32")}
+
+
+def kinds(**arguments):
+    return [step.kernel.spec.kind for step, _ in fmha.plan_backward(**arguments)._launcher.steps]
+
+
+REFUSALS = {
+    "lse is None": lambda a: {"lse": None},
+    "dout has shape": lambda a: {"dout": empty(2, 41, 4, 64)},
+    "dout has dtype float16": lambda a: {"dout": empty(2, 40, 4, 64, dtype="float16")},
+    "lse has shape": lambda a: {"lse": empty(2, 40, 4, dtype="float32")},
+    "dlse has dtype bfloat16": lambda a: {"dlse": empty(2, 4, 40)},
+    "dk has shape": lambda a: {"dk": empty(2, 40, 4, 64)},
+    "dq overlaps q": lambda a: {"dq": a["q"]},
+    "dsinks was given without sinks": lambda a: {"dsinks": empty(4, dtype="float32")},
+    "k has dtype float8_e4m3fn": lambda a: {"k": empty(2, 40, 2, 64, dtype="float8_e4m3fn")},
+    "deterministic is 'yes'": lambda a: {"deterministic": "yes"},
+    "workspace has 16 bytes": lambda a: {"workspace": empty(16, dtype="uint8")},
+    "aux was given without variant": lambda a: {"aux": (empty(1, dtype="int32"),)},
+    "--kind backward .*--variant absent": lambda a: {"variant": "absent"},
+}
+
+
+@pytest.mark.parametrize("complaint", REFUSALS)
+def test_refusals_launch_nothing(cu, complaint):
+    arguments = good()
+    with pytest.raises(fmha.FmhaError, match=complaint):
+        fmha.attention_backward(**arguments | REFUSALS[complaint](arguments))
+    assert not cu.launches
+    fmha.attention_backward(**arguments)
+    assert len(cu.launches) == 2
+
+
+def test_blackwell_is_refused_by_name():
+    with Driver(executes=False, capability=(10, 0)).installed(), pytest.raises(fmha.MissingKernelError, match="Hopper"):
+        fmha.attention_backward(**good())
+
+
+def test_wide_heads_take_more_passes(cu):
+    assert kinds(**good(dim=128)) == ["backward_prepare", "backward"]
+    assert kinds(**good(dim=136)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
+
+
+def test_query_heads_are_shared_out_only_if_the_card_would_idle(cu):
+    assert "backward_fold" in kinds(**good(rows=2048, heads=8, kv_heads=1, batch=1))
+    assert "backward_fold" not in kinds(**good(rows=2048, heads=8, kv_heads=1, batch=32))
+
+
+@pytest.mark.parametrize(("dim", "row_bytes"), [(64, 4 * 64 + 9), (128, 4 * 128 + 9), (256, 9)])
+def test_the_workspace_is_linear_in_the_tokens(cu, dim, row_bytes):
+    for rows in (1024, 16384):
+        assert fmha.plan_backward(**good(rows, 1, 1, dim, 1)).workspace_bytes <= rows * row_bytes
+
+
+def test_every_head_dim_has_a_tuning_for_each_of_its_kernels():
+    dims = range(16, 257, 16)
+    for head_dim, value_dim, biased, variant in itertools.product(dims, dims, (False, True), (None, "some")):
+        spec = Spec("backward", "sm_90a", "bfloat16", "bfloat16", head_dim, value_dim, biased, variant)
+        main = tuning_for(spec, {})
+        others = {other.kind: tuning_for(other, {}) for other in KINDS["backward"].companions(spec)}
+        assert others.get("backward_dv", main).tile == main.tile
+
+
+def test_building_the_main_kernel_builds_all_that_a_call_launches():
+    requests = listing.from_document({"kernels": [{"kind": "backward", "head_dim": 224}]}).requests
+    wanted = {f"backward{suffix}" for suffix in ("", "_dv", "_dq", "_prepare", "_fold")}
+    assert {request.spec.kind for request in requests} == wanted
