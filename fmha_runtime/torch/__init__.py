@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fmha_runtime import api
+from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch import operators, passes
 
 __all__ = ["attention"]
@@ -21,6 +23,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     With `deterministic`, or under `torch.use_deterministic_algorithms`, the gradients have the same bits on every run.
     `out`, `lse`, `workspace` and `stream` are for eager calls that record no gradient.
     """
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(q=q, k=k, v=v, **options)
     if _is_any_autocast_enabled():
         q, k, v, options = _autocast(q, k, v, options)
     if _is_traced(q, k, v):
@@ -59,6 +63,13 @@ class EagerAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         is_seen = is_grad_enabled() or _is_traced(dout, dout, dout)
         return *passes.differentiate(ctx, dout, dlse, operators.run_backward if is_seen else passes.run_backward), None
+
+
+def _refuse_tangents(**arguments: Any) -> None:
+    """torch would take the results' tangents to be zero."""
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"{name} has a tangent, and attention has no forward-mode derivative")
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:

@@ -219,3 +219,11 @@ def test_a_paged_call_has_no_gradient_and_no_call_has_a_second(torch_device, lea
     (dq,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="attention_backward"):
         dq.sum().backward()
+
+
+def test_a_tangent_is_not_dropped(qkv):
+    q, k, v = qkv
+    with pytest.raises(fmha.ArgumentError, match="k has a tangent"):
+        torch.func.jvp(lambda k: attention(q, k, v), (k,), (k,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(fmha.ArgumentError, match="v has a tangent"):
+        attention(q, k, torch.autograd.forward_ad.make_dual(v, v))
