@@ -20,7 +20,7 @@ NO_PAGE = -1
 
 
 class QueryLoader:
-    """Each group of rows has a ring of its own, so that it gets its next queries as soon as it is done with the last."""
+    """Each group of rows has a ring of its own, so that it gets new queries as soon as it is done with the last."""
 
     def __init__(self, memory: SharedMemory, tile: Tile, stages: int, groups: int, readers: int) -> None:
         self.tile, self._groups = tile, groups

@@ -43,7 +43,7 @@ class Columns:
         return (past >> (self.period.bit_length() - 1)) * 2 + minimum(past & (self.period - 1), 2)
 
     def keep(self, values: Sequence[Value], first: Int32, end: Int32, fill: float = -math.inf) -> list[Value]:
-        """Replaces the values outside columns `first` to `end`. As a bit mask, this costs about one instruction each."""
+        """Replaces the values outside columns `first` to `end`. As a bit mask, that is about one instruction each."""
         low, high = self.count_below(first), self.count_below(end)
         words = [_bits_from(low - i) & ~_bits_from(high - i) for i in range(0, len(values), 32)]
         return [where(words[i // 32] & (Int32(1) << i % 32) != 0, value, fill) for i, value in enumerate(values)]

@@ -121,7 +121,8 @@ class Scheduler:
             unit = self._unit(sequences[index.value], slab.value // order.splits, tile.value)
             queued = self._put_split(unit, slab.value % order.splits, ticket.value)
             wave.value += 1
-            ticket.value = wave.value * self._blocks + where(wave.value & 1 == 1, self._blocks - 1 - self._block, self._block)
+            place = where(wave.value & 1 == 1, self._blocks - 1 - self._block, self._block)
+            ticket.value = wave.value * self._blocks + place
             with when(order.counter != 0):
                 with when(queued):
                     wait_until_low()  # a ticket drawn any sooner might be better taken by another block
@@ -156,11 +157,11 @@ class Scheduler:
 
         walk = Walk(sequences, lambda s: self._query_tiles(s) * crews * (START_COST + all_keys(s).tiles))
         total = walk.total()
-        share = maximum(ceil_div(total, self._blocks // team), self._order.least_share)
+        share = maximum(ceil_div(total - START_COST, self._blocks // team), self._order.least_share)
         mean = maximum(total // (sequences.batch * crews), 1)
         even = ceil_div(share, mean) * mean  # cuts nothing if all lengths are equal
         share = where(even - share <= share // SPARE_SHARE, even, share)
-        position = Variable(self._block // team * share)
+        position = Variable(START_COST + self._block // team * share)  # every team pays for its first start alike
         limit = minimum(position.value + share, total)
         uncut = Variable(True)
         with repeat(lambda: position.value < limit):
@@ -189,7 +190,7 @@ class Scheduler:
         return where(taken, ceil_div(length, self._tile_tokens), 0)
 
     def _unit(self, sequence: Sequence, slab: Int32, tile: Int32) -> Unit:
-        """If a sequence leaves whole groups of rows idle, they are in its first tile, which a causal mask makes cheap."""
+        """Groups of rows that a sequence leaves idle are in its first tile, which a causal mask makes cheap."""
         length, group = sequence.queries.length, self._arguments.packing.group_tokens
         idle = (self._tile_tokens - 1 - (length - 1) % self._tile_tokens) // group * group
         position, end = maximum(tile * self._tile_tokens - idle, 0), (tile + 1) * self._tile_tokens - idle

@@ -86,7 +86,7 @@ class Custom:
 
 @dataclass
 class Evaluation:
-    """Evaluates at many points in one stretch of code. Points that share the objects that a step reads share the step."""
+    """Evaluates many points in one stretch of code. A step is done once for each set of objects that it reads."""
 
     custom: Custom
     _done: dict[tuple[int, ...], tuple[Value, Point]] = field(default_factory=dict)

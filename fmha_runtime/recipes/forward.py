@@ -38,7 +38,7 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     serving = "cu_seqlens_q" in problem.operands and "seqlens_k" in problem.operands and problem.batch > 1
     if not (serving and decodes and short and prefill.query_tiles > 1 and problem.num_splits is None):
         return _recipe(prefill, card, catalog)
-    # A server's mixed batch: each kernel takes the sequences that suit it. They share the workspace, one after the other.
+    # A server's mixed batch: each kernel takes the sequences that suit it. They use the workspace in turn.
     parts = [
         _recipe(prefill, card, catalog, lengths=(short + 1, ANY_LENGTH)),
         _recipe(tiling("decode", short), card, catalog, lengths=(0, short), counts=False),

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cutlass
+from build_kernels.toy.threads import THREADS
 from cutlass import Int32, Int64, cute
 
-from build_kernels.toy.threads import THREADS
 from build_kernels.tuning import KINDS, tuning_for
 from fmha_runtime.manifest import Kernel, Parameter
 
