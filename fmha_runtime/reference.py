@@ -97,7 +97,7 @@ class Reference:
 
         def for_keys(left: Floats, right: Floats) -> Floats:
             each = round_to(left.swapaxes(1, 2) @ right, dtype)
-            return each.reshape(kv_heads, group, *each.shape[1:]).sum(1)
+            return np.asarray(each.reshape(kv_heads, group, *each.shape[1:]).sum(1), np.float64)
 
         gradients = scale * dscores @ k, for_keys(scale * dscores, q), for_keys(weights, dout)
         dq, dk, dv = (round_to(gradient, dtype).swapaxes(0, 1) for gradient in gradients)

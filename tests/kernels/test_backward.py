@@ -206,5 +206,6 @@ def test_a_batch_past_16_bits(packed):
 
 def test_gradients_and_workspace_are_allocated_if_not_given():
     problem = Problem.of(Case((30, 9), (140, 9), causal=True, sinks=(1.0,), unowned=(0, 5)))
-    gradients = fmha.attention_backward(**Mirror().place_all(problem.arguments))
+    mirror = Mirror()
+    gradients = fmha.attention_backward(**mirror.place_all(problem.arguments))
     problem.verify({name: array.numpy() for name, array in gradients._asdict().items()})
