@@ -199,7 +199,8 @@ def test_a_batch_past_16_bits(packed):
     if packed:
         arrays = {name: array.reshape((1, -1) if name == "lse" else (-1, 1, 64)) for name, array in arrays.items()}
         arrays |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.arange(batch + 1, dtype=np.int32) * 16)
-    found = fmha.attention_backward(**{name: fmha.DeviceArray.from_numpy(a) for name, a in arrays.items()}, causal=True)
+    placed = {name: fmha.DeviceArray.from_numpy(array) for name, array in arrays.items()}
+    found = fmha.attention_backward(**placed, causal=True, max_seqlen_q=16)
     for name, one in expected.items():
         assert (getattr(found, name).numpy().view(np.uint16).reshape(batch, -1) == one.view(np.uint16).ravel()).all()
 
