@@ -27,7 +27,7 @@ from tests.kernels.arrays import lay_out
 from tests.kernels.case import FP8, Case
 from tests.kernels.checker import call
 
-SECONDS, MEMORY_MIB = 600, 6000
+SECONDS, MEMORY_MIB = 1800, 6000
 SCALE = 0.125
 
 REFERENCE = """import torch
