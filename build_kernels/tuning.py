@@ -6,28 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from build_kernels.blackwell import tuning as blackwell
+from build_kernels.hopper import backward_tuning as backward
 from build_kernels.hopper import tuning as hopper
-from build_kernels.limits import FP8, HALVES, SHARED_BYTES, NoTuning, forward_types, require, tile_bytes  # noqa: F401
+from build_kernels.limits import NoTuning, require
 from fmha_runtime.manifest import Spec
 from fmha_runtime.problem import ITEM_BYTES
-
-
-def _blackwell_forward(spec: Spec) -> Any:
-    from build_kernels.blackwell.tuning import default  # which builds on this module
-
-    return default(spec)
-
-
-def _hopper_backward(spec: Spec) -> Any:
-    from build_kernels.hopper.backward_tuning import default  # which builds on this module
-
-    return default(spec)
-
-
-def _backward_companions(spec: Spec) -> list[Spec]:
-    from build_kernels.hopper.backward_tuning import companions
-
-    return companions(spec)
 
 
 @dataclass(frozen=True)
@@ -55,18 +39,18 @@ def _everywhere(module: str) -> Kind:
     return Kind(dict.fromkeys(("sm_90a", "sm_100f"), Source(module, lambda _: NoTuning())))
 
 
-_BACKWARD = {"sm_90a": Source("build_kernels.hopper.backward", _hopper_backward)}
+_BACKWARD = {"sm_90a": Source("build_kernels.hopper.backward", backward.default)}
 
 KINDS = {
     "forward": Kind(
         {
             "sm_90a": Source("build_kernels.hopper.forward", hopper.prefill),
-            "sm_100f": Source("build_kernels.blackwell.forward", _blackwell_forward),
+            "sm_100f": Source("build_kernels.blackwell.forward", blackwell.default),
         },
         takes_variants=True,
     ),
     "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", hopper.decode)}, takes_variants=True),
-    "backward": Kind(_BACKWARD, _backward_companions, takes_variants=True),
+    "backward": Kind(_BACKWARD, backward.companions, takes_variants=True),
     "backward_dq": Kind(_BACKWARD, takes_variants=True),
     "backward_dv": Kind(_BACKWARD, takes_variants=True),
     "backward_prepare": replace(_everywhere("build_kernels.device.backward.prepare"), takes_variants=True),

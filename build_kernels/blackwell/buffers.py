@@ -17,7 +17,7 @@ from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.threads import thread_index
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import Value
-from build_kernels.tuning import forward_types
+from build_kernels.limits import forward_types
 from fmha_runtime.manifest import Spec
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from build_kernels.tuning import FP8, HALVES, SHARED_BYTES, require, tile_bytes
+from build_kernels.limits import FP8, HALVES, SHARED_BYTES, require, tile_bytes
 from fmha_runtime.manifest import Spec
 
 ROWS = 128

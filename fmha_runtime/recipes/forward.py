@@ -71,7 +71,6 @@ def _recipe(
         "counter": Address("workspace") if counts else 0,
         "section_tiles": tiling.section_tiles(sms, card.l2_bytes) if slanted else 1,
         "splits": splits,
-        "pairs": 0,  # STALE
         "team": team,
         "least_share": LEAST_SHARE,
     }
@@ -96,7 +95,6 @@ def _inputs(tiling: Tiling) -> Arguments:
         "cache.page_table": Address("page_table"),
         "cache.table_stride": 4 * pages.strides[0] if pages else 0,
         **nested("cache.page_size", common.divisor(max(page_size, 1))),
-        "cache.page_size": page_size,  # STALE
         "cache.copy_rows": copy_rows,
         "cache.read_once": int(tiling.query_tiles == 1 and tiling.heads == group_size(problem)),
         "cache.has_junk": int(has_key_lengths(problem) or not operands["k"].size),
