@@ -34,24 +34,28 @@ _EMPTY_KERNEL = f""".version 8.0
 .visible .entry empty(.param .align 16 .b8 arguments[{_PARAMETER_BYTES}]) {{ ret; }}
 """
 
-_STAGES = ("import", "load and first call", "first result in all")
+_STAGES = ("import", "load and first call", "first result in all", "load a second kernel")
 _NEW_PROCESS = """
 import time
 start = time.perf_counter()
 {imports}
 imported = time.perf_counter()
-{allocate}
+q, wider = [{allocate} for shape in {shapes}]
+{settle}
 allocated = time.perf_counter()
 {attend}
 done = time.perf_counter()
-print(imported - start, done - allocated, done - start)
-"""
+q = wider
+{attend}
+print(imported - start, done - allocated, done - start, time.perf_counter() - done)
+""".replace("{shapes}", str((SHAPE, (*SHAPE[:3], 128))))
 _OUR_PROCESS = _NEW_PROCESS.format(
     imports="import numpy, fmha_runtime as fmha",
-    allocate=f"q = fmha.DeviceArray.from_numpy(numpy.ones({SHAPE}, 'float16')); q.numpy()",
+    allocate="fmha.DeviceArray.from_numpy(numpy.ones(shape, 'float16'))",
+    settle="q.numpy()",
     attend="fmha.attention(q, q, q, causal=True).numpy()",
 )
-_TORCH_ALLOCATION = f"q = torch.ones({SHAPE}, dtype=torch.bfloat16).cuda(); q.cpu()"
+_TORCH_ALLOCATION = {"allocate": "torch.ones(shape, dtype=torch.bfloat16).cuda()", "settle": "q.cpu()"}
 
 
 def _tiny() -> list[torch.Tensor]:
@@ -121,14 +125,14 @@ def _process_source(name: str) -> str:
         return _OUR_PROCESS
     if name == "SDPA":
         attend = "torch.nn.functional.scaled_dot_product_attention(*[q.transpose(1, 2)] * 3, is_causal=True)"
-        return _NEW_PROCESS.format(imports="import torch", allocate=_TORCH_ALLOCATION, attend=f"{attend}.cpu()")
+        return _NEW_PROCESS.format(imports="import torch", attend=f"{attend}.cpu()", **_TORCH_ALLOCATION)
     imports, attend = f"import torch, {fa3_module().__name__} as fa3", "fa3.flash_attn_func(q, q, q, causal=True).cpu()"
-    return _NEW_PROCESS.format(imports=imports, allocate=_TORCH_ALLOCATION, attend=attend)
+    return _NEW_PROCESS.format(imports=imports, attend=attend, **_TORCH_ALLOCATION)
 
 
 @cache
 def _new_process(name: str) -> tuple[Result, ...]:
-    """The stages of one run. The total also has the making of a CUDA context."""
+    """The stages of one run. The total has the making of a CUDA context, and our first call reads the packs."""
     result = Result(name, name != OURS)
     try:
         run = subprocess.run([sys.executable, "-c", _process_source(name)], capture_output=True, text=True, timeout=60)
