@@ -81,15 +81,16 @@ class Torch(Kind):
     def read(self, array: Any, stream: int | None, borrowed: list[object]) -> tuple[Signature, int]:
         if array.requires_grad and self.torch.is_grad_enabled():
             raise ArgumentError("needs a gradient, which would be lost; use fmha_runtime.torch, or torch.no_grad()")
-        return (self, array.shape, array.stride(), array.dtype, array.device, array.is_neg()), array.data_ptr()
+        device = array.get_device() if array.is_cuda else array.device  # an ordinal is quicker to get and to compare
+        return (self, array.shape, array.stride(), array.dtype, device, array.is_neg()), array.data_ptr()
 
     def view(self, signature: Signature) -> View:
         _, shape, strides, dtype, device, negated = signature
-        if device.type != "cuda":
+        if type(device) is not int:
             raise ArgumentError(f"is on {device}; need a tensor on a CUDA device")
         if negated:
             raise ArgumentError("is a negated view; call .resolve_neg() on it")
-        return View(Layout.of(shape, _dtype(dtype), strides), device.index)
+        return View(Layout.of(shape, _dtype(dtype), strides), device)
 
     def current_stream(self, device: int, asked: int | None) -> int | None:
         stream: int = self.torch._C._cuda_getCurrentRawStream(device)  # the public route costs several microseconds

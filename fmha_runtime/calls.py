@@ -88,19 +88,16 @@ def look_up(
     operation: Operation, arrays: Sequence[Any], options: tuple[Any, ...], stream: int | None, borrowed: list[object]
 ) -> tuple[Call, list[int]]:
     """The validated call, and the addresses of the arrays that it has."""
-    signatures: list[Signature | None] = []
-    addresses = []
+    signatures, addresses = [], []
     try:
-        for array in arrays:
-            if array is None:
-                signatures.append(None)
-            else:
+        for position, array in enumerate(arrays):
+            if array is not None:
                 array_type: type = type(array)
                 signature, address = kind_of(array_type).read(array, stream, borrowed)
-                signatures.append(signature)
+                signatures.append((position, signature))
                 addresses.append(address)
     except Exception as error:
-        raise _named(operation.names[len(signatures)], error) from error
+        raise _named(operation.names[position], error) from error
     try:
         return cached_call(operation, options, *signatures), addresses
     except TypeError as error:
@@ -118,8 +115,8 @@ def _named(name: str, error: Exception) -> FmhaError:
 class Call:
     """All that repeated calls have in common: everything but addresses and the stream."""
 
-    def __init__(self, operation: Operation, options: tuple[Any, ...], *signatures: Signature | None) -> None:
-        given = {name: s for name, s in zip(operation.names, signatures, strict=True) if s is not None}
+    def __init__(self, operation: Operation, options: tuple[Any, ...], *signatures: tuple[int, Signature]) -> None:
+        given = {operation.names[position]: signature for position, signature in signatures}
         views = _views(given)
         first = operation.names[0]
         ordinal = _common_gpu(views, first)

@@ -12,9 +12,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fmha_runtime import DriverError, driver
+from fmha_runtime import DriverError, calls, catalog, driver
 from fmha_runtime.manifest import Kernel
 from tests.interpreter.driver import Driver
+from tests.kernels import variants
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -81,3 +82,18 @@ def device(request):
     else:
         with Driver(capability=CAPABILITIES[getattr(request, "param", "sm_90a")]).installed() as stand_in:
             yield stand_in
+
+
+@pytest.fixture(scope="module")
+def variant_pack():
+    """Installs the example variants and the tests' own. Name it before `device`."""
+
+    def forget():
+        catalog.installed.cache_clear()
+        calls.cached_call.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FMHA_AOT_PATH", str(variants.build_pack()))
+        forget()
+        yield
+    forget()

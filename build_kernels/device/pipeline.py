@@ -138,17 +138,11 @@ class Turns:
         with when(group == groups - 1):
             self._signal("arrive", self._next)
 
-    def take(self) -> None:
-        self._signal("sync", self._mine)
-
-    def give(self) -> None:
-        self._signal("arrive", self._next)
-
     @contextmanager
     def mine(self) -> Iterator[None]:
-        self.take()
+        self._signal("sync", self._mine)
         yield
-        self.give()
+        self._signal("arrive", self._next)
 
     def _signal(self, how: str, barrier: Int32) -> None:
         if self._taken:

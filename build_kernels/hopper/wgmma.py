@@ -76,12 +76,6 @@ class Fragment(Registers):
         """Rounds values that lie as in an accumulator."""
         self.assign(pack(_interleave(rows), self.dtype))
 
-    def load(self, tile: Tile) -> None:
-        row = (thread_index() >> 5 & 3) * 16 + (lane_index() & 15)
-        text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operands(0, 4)}, [$4];"
-        chunks = [tile.chunk(row, step % 4 * 2 + (lane_index() >> 4), step // 4) for step in range(self.steps)]
-        self.assign(word for chunk in chunks for word in ptx(text, chunk, out=[Int32] * 4))
-
     @staticmethod
     def place(first_row: Value) -> Int32:
         """Where this thread stores its first step, in a tile whose rows from `first_row` on are the fragment's."""

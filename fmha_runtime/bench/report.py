@@ -90,10 +90,6 @@ def summary(rows: Sequence[Row], name: str = OURS, over: str | None = None) -> s
     return f"{title}: {mean:.3f} over {len(ratios)} of {len(rows)} cells, worst {ratios[worst]:.3f} ({worst})"
 
 
-def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    return {suite: [row for row in rows if row.suite == suite] for suite in dict.fromkeys(row.suite for row in rows)}
-
-
 def write_json(rows: Sequence[Row], path: Path) -> None:
     path.write_text(json.dumps([{**asdict(row), "speedup": row.speedup(OURS)} for row in rows], indent=1) + "\n")
 

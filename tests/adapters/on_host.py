@@ -51,7 +51,7 @@ def torch_tensors(driver):
         def read(self, array, stream, borrowed):
             (*head, _, negated), address = super().read(array, stream, borrowed)
             lend(array)
-            return (*head, self.torch.device("cuda", 0), negated), address
+            return (*head, 0, negated), address
 
         def current_stream(self, device, asked):
             return 0

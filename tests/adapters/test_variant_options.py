@@ -1,8 +1,5 @@
 """`variant` and `aux` reach the kernels through the torch and JAX adapters."""
 
-import subprocess
-import sys
-
 import pytest
 
 pytest.importorskip("torch")
@@ -10,24 +7,10 @@ pytest.importorskip("torch")
 import numpy as np
 import torch
 
-from fmha_runtime import catalog
 from fmha_runtime.torch import attention
 from tests.adapters.plain import check, normal
-from tests.kernels.variants import ROOT
 
-pytestmark = pytest.mark.usefixtures("bias_pack", "device")
-
-
-@pytest.fixture(scope="module")
-def bias_pack():
-    pack, request = ROOT / "build" / "adapter_variants", "--variant examples/variants/bias.py --kind forward,backward"
-    command = [sys.executable, "-m", "fmha_runtime", "build", *request.split(), "--head-dim", "128", "--out", pack]
-    subprocess.run(command, cwd=ROOT, check=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FMHA_AOT_PATH", str(pack))
-        catalog.installed.cache_clear()
-        yield
-    catalog.installed.cache_clear()
+pytestmark = pytest.mark.usefixtures("variant_pack", "device")
 
 
 def biased(q, k, v, bias):

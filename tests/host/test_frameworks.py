@@ -136,7 +136,10 @@ def torch(cu, monkeypatch):
     torch = pytest.importorskip("torch")
 
     class OnGpu(torch.Tensor):
-        device = torch.device("cuda", 0)
+        device, is_cuda = torch.device("cuda", 0), True
+
+        def get_device(self):
+            return 0
 
     def empty_anywhere(*shape, device=OnGpu.device, real=torch.empty, **options):
         if device != OnGpu.device:

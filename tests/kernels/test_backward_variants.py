@@ -1,38 +1,17 @@
 """Users' score and mask functions in the backward pass, against the same functions in NumPy."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from fmha_runtime import calls, catalog
 from tests.kernels import variants
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, gpu, memcheck
 from tests.kernels.gradients import Problem, same_bits
 from tests.kernels.test_variants import draw, reference
 
-pytestmark = pytest.mark.usefixtures("backward_pack", "device")
-
-
-def forget_packs():
-    catalog.installed.cache_clear()
-    calls.cached_call.cache_clear()
-
-
-@pytest.fixture(scope="module")
-def backward_pack():
-    listing, pack = variants.ROOT / "tests/kernels/variants/backward.toml", variants.ROOT / "build/backward_variants"
-    subprocess.run(
-        [sys.executable, "-m", "fmha_runtime", "build", listing, "--out", pack], cwd=variants.ROOT, check=True
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FMHA_AOT_PATH", str(pack))
-        forget_packs()
-        yield
-    forget_packs()
+pytestmark = pytest.mark.usefixtures("variant_pack", "device")
 
 
 def differentiable(changed):
