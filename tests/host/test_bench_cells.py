@@ -132,7 +132,7 @@ def test_a_bad_request_is_refused_before_any_work(arguments):
 
 def test_the_host_suite_reports_each_side_alone(monkeypatch):
     """Here SDPA runs on the CPU, one new process does nothing, and the other dies."""
-    idle = host._NEW_PROCESS.format(imports="", allocate="", attend="")
+    idle = host._NEW_PROCESS.format(imports="", allocate="None", settle="", attend="")
     monkeypatch.setattr(host, "_process_source", {"SDPA": "exit('no card')", "ours": idle}.get)
     monkeypatch.setattr(fmha, "attention", lambda q, k, v, causal: q)
     monkeypatch.setattr(fmha, "plan", lambda **arguments: SimpleNamespace(run=lambda q, k, v, out, stream: None))

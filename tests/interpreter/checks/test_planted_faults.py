@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.kernels.case import Case
 from tests.kernels.checker import check
 
 CASE = Case((150, 70), (300, 170), dim=128, causal=True)
+TAKES_TURNS = replace(CASE, dim=256)
 WRONG_ANSWER = (AssertionError, pytest.fail.Exception)
 SWIZZLE_128, SWIZZLE_64 = 0x4000_0040, 0x8000_0040  # a matrix descriptor's high word
 
@@ -74,7 +76,7 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
 
     monkeypatch.setattr(ptx, "parse", parse_with_fault)
     with Driver().installed(), pytest.raises(error, match=message):
-        check(CASE)
+        check(TAKES_TURNS if "named barrier" in name else CASE)
 
 
 def test_tensor_maps_with_the_wrong_swizzle_are_caught(monkeypatch):
