@@ -6,21 +6,18 @@ import numpy as np
 
 from .decode import Wait, decodes, vector
 from .errors import Fault
-from .registers import LANES, TYPES
-from .shared import CHUNK, GENERIC_WINDOW, START, chunk_set
+from .registers import TYPES
+from .shared import CHUNK, START, chunk_set
 
-_HINTS = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L1::\w+|L2::\w+))*"
-_ORDER = r"(\.volatile|\.(?:relaxed|acquire|release|acq_rel))?(?:\.(?:cta|cluster|gpu|sys))?"
-_SPACE = r"(?:\.(param|global|shared|shared::cta|shared::cluster))?"
+_ORDER = r"(\.volatile|\.(?:relaxed|acquire|release)\.gpu)?"
+_SPACE = r"\.(param|global|shared)"
 _ITEMS = r"(?:\.v[248])?\.([bus]\d+|f32)"
 
 
 def _region(warp, space, low, high):
     """The start and the bytes of the memory that holds these addresses, and its Shared if it is one."""
-    if space is None and low >> 32 == GENERIC_WINDOW >> 32:
-        space = "shared::cluster"
-    if space and space.startswith("shared"):
-        block, offset = warp.block.resolve(low, anywhere=space == "shared::cluster")
+    if space == "shared":
+        block, offset = warp.block.resolve(low)
         shared, end = block.shared, offset + high - low
         if offset < START or end > shared.size:
             raise Fault(f"shared addresses {offset:#x} to {end:#x} are outside {START:#x} to {shared.size:#x}")
@@ -56,7 +53,7 @@ def _store(warp, space, addresses, data):
     warp.last_poll = None
 
 
-@decodes(rf"ld{_ORDER}{_SPACE}{_HINTS}{_ITEMS}")
+@decodes(rf"ld{_ORDER}{_SPACE}{_ITEMS}")
 def _load_items(site, ordered, space, kind):
     targets = [site.target(operand, kind) for operand in vector(site.operands[0])]
     pointer, dtype = site.pointer(site.operands[1]), TYPES[kind]
@@ -87,7 +84,7 @@ def _load_items(site, ordered, space, kind):
     return load
 
 
-@decodes(rf"st{_ORDER}{_SPACE}{_HINTS}{_ITEMS}")
+@decodes(rf"st{_ORDER}{_SPACE}{_ITEMS}")
 def _store_items(site, _ordered, space, kind):
     pointer, sources = site.pointer(site.operands[0]), [site.source(item, kind) for item in vector(site.operands[1])]
 
@@ -98,58 +95,26 @@ def _store_items(site, _ordered, space, kind):
     return execute
 
 
-_ATOMICS = {
-    "add": np.add, "min": np.minimum, "max": np.maximum, "exch": lambda old, new: new,
-    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
-}  # fmt: skip
-
-
-@decodes(rf"(atom|red){_ORDER}{_SPACE}{_ORDER}\.({'|'.join(_ATOMICS)}){_HINTS}{_ITEMS}", signals=True)
-def _atomic(site, name, _order, space, _late_order, operation, kind):
-    results, address, values = site.operands[:3] if name == "atom" else ((), *site.operands[:2])
-    targets, sources = [site.target(r, kind) for r in vector(results)], [site.source(v, kind) for v in vector(values)]
-    pointer, dtype = site.pointer(address), TYPES[kind]
+@decodes(rf"(atom|red){_ORDER}{_SPACE}\.add\.(s32)", signals=True)
+def _atomic_add(site, name, _ordered, space, kind):
+    result, address, value = site.operands if name == "atom" else ("_", *site.operands)
+    target, pointer, source = site.target(result, kind), site.pointer(address), site.source(value, kind)
 
     def execute(warp, lanes):
-        distinct = len(set(pointer.get(warp, lanes).tolist())) == len(lanes)
-        for together in [lanes] if distinct else lanes[:, None]:
-            addresses = pointer.get(warp, together)
-            old = _load(warp, space, addresses, dtype.itemsize * len(sources)).view(dtype)
-            new = _ATOMICS[operation](old, np.stack([source.get(warp)[together] for source in sources], axis=1))
-            _store(warp, space, addresses, new.view(np.uint8))
-            for target, column in zip(targets, old.T, strict=False):
-                target.put(warp, together, column)
+        for lane in lanes[:, None]:
+            old = _load(warp, space, pointer.get(warp, lane), 4).view(TYPES[kind])
+            _store(warp, space, pointer.get(warp, lane), (old + source.get(warp)[lane]).view(np.uint8))
+            target.put(warp, lane, old[0])
 
     return execute
 
 
-def _transposed(matrices):
-    return np.ascontiguousarray(matrices.view(np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1))
-
-
-_MATRIX = r"matrix\.sync\.aligned(?:\.m8n8|\.x[124]|\.trans)+(?:\.(shared)(?:::cta)?)?\.b16"
-
-
-@decodes(f"ld{_MATRIX}", converged=True)
-def _load_matrices(site, space):
-    targets, pointer = [site.target(r, "b32") for r in vector(site.operands[0])], site.pointer(site.operands[1])
-
-    def execute(warp, lanes):
-        rows = _load(warp, space, pointer.get(warp, LANES[: 8 * len(targets)]), 16)
-        rows = _transposed(rows) if "trans" in site.parts else rows
-        for target, values in zip(targets, rows.view(np.uint32).reshape(-1, 32), strict=True):
-            target.put(warp, lanes, values[lanes])
-
-    return execute
-
-
-@decodes(f"st{_MATRIX}", converged=True)
-def _store_matrices(site, space):
-    pointer, sources = site.pointer(site.operands[0]), [site.source(r, "b32") for r in vector(site.operands[1])]
+@decodes(r"stmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16", converged=True)
+def _store_matrices(site):
+    pointer, sources = site.pointer(site.operands[0]), [site.source(r, "b32") for r in site.operands[1]]
 
     def execute(warp, lanes):
         rows = np.array([source.get(warp) for source in sources])
-        rows = _transposed(rows) if "trans" in site.parts else rows
-        _store(warp, space, pointer.get(warp, LANES[: 8 * len(sources)]), rows.view(np.uint8).reshape(-1, 16))
+        _store(warp, "shared", pointer.get(warp, lanes), rows.view(np.uint8).reshape(32, 16))
 
     return execute

@@ -8,11 +8,10 @@ import numpy as np
 from . import floats
 from .decode import Lanewise, decodes, vector
 from .registers import TYPES
-from .shared import GENERIC_WINDOW, RANK_SHIFT
+from .shared import RANK_SHIFT
 
 INTEGER = r"([bus](?:16|32|64))"
 ANY_INTEGER = r"([us](?:8|16|32|64))"
-FLOAT = r"(f32|b?f16|b?f16x2)"
 
 
 def _bits(kind):
@@ -89,54 +88,14 @@ def _shift(site, name, kind):
     return site.lanewise(lambda a, count: shift(a, np.minimum(count, 64).astype(a.dtype)), kind, kind, "u32")
 
 
-@decodes(r"shf\.([lr])\.(wrap|clamp)\.b32")
-def _funnel_shift(site, direction, mode):
-    def shift(low, high, count):
-        count = count & 31 if mode == "wrap" else np.minimum(count, 32)
-        return (high.astype(np.uint64) << 32 | low) >> (32 - count if direction == "l" else count)
-
-    return site.lanewise(shift, "b32", "b32", "b32", "u32")
-
-
-@decodes(rf"bfe\.{INTEGER}")
-def _extract_field(site, kind):
-    def extract(a, start, length):
-        spare = (_bits(kind) - np.minimum(length & 255, _bits(kind))).astype(a.dtype)
-        return a >> (start & 255).astype(a.dtype) << spare >> spare
-
-    return site.lanewise(extract, kind, kind, "u32", "u32")
-
-
-@decodes(r"prmt\.b32")
-def _permute_bytes(site):
-    def permute(low, high, selectors):
-        pool, result = high.astype(np.uint64) << 32 | low, 0
-        for i in range(4):
-            byte = pool >> 8 * (selectors >> 4 * i & 7) & 255
-            result |= np.where(selectors >> 4 * i & 8, (byte >> 7) * 255, byte) << 8 * i
-        return result
-
-    return site.lanewise(permute, "b32", "b32", "b32", "b32")
-
-
-_BIT_COUNTS = {
-    "popc.b32": np.bitwise_count,
-    "clz.b32": lambda a: 32 - np.frexp(a)[1],
-    "bfind.u32": lambda a: np.frexp(a)[1] - 1,
-    "bfind.shiftamt.u32": lambda a: np.where(a == 0, -1, 32 - np.frexp(a)[1]),
-    "brev.b32": lambda a: sum((a >> i & 1) << 31 - i for i in range(32)),
-}
-
-
-@decodes(f"({'|'.join(_BIT_COUNTS)})")
-def _count_bits(site, opcode):
-    return site.lanewise(_BIT_COUNTS[opcode], "u32", "u32")
+@decodes(r"popc\.b32")
+def _count_bits(site):
+    return site.lanewise(np.bitwise_count, "u32", "u32")
 
 
 _FLOAT_FUNCTIONS = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs,
-    "fma": lambda a, b, c: a.astype(np.float64) * b + c, "copysign": lambda a, b: np.copysign(b, a),
-    "min": np.fmin, "max": np.fmax, "min.NaN": np.minimum, "max.NaN": np.maximum,
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
+    "fma": lambda a, b, c: a.astype(np.float64) * b + c, "min": np.fmin, "max": np.fmax,
     "ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "tanh": np.tanh,
 }  # fmt: skip
 
@@ -145,34 +104,25 @@ def _flushed(values):
     return np.where(np.abs(values) < 2.0**-126, values * 0, values)
 
 
-@decodes(rf"({'|'.join(_FLOAT_FUNCTIONS)})(?:\.rn|\.approx|\.full)?(\.ftz)?\.{FLOAT}")
-def _float(site, name, flushes, kind):
-    exact, item = _FLOAT_FUNCTIONS[name], kind.removesuffix("x2")
-    if name[:3] in ("min", "max") and len(site.operands) > 3:
-        exact = functools.partial(lambda pairwise, *all: functools.reduce(pairwise, all), exact)
-
+@decodes(rf"({'|'.join(_FLOAT_FUNCTIONS)})(?:\.rn|\.approx)?(\.ftz)?\.f32")
+def _float(site, name, flushes):
     def flushing(*sources):
-        return _flushed(exact(*map(_flushed, sources)))
+        return _flushed(_FLOAT_FUNCTIONS[name](*map(_flushed, sources)))
 
-    def single(*sources):
-        return floats.narrow(item, function(*(floats.widen(item, source) for source in sources)))
-
-    def paired(*sources):
-        lows, highs = zip(*(floats.unpack(item, source) for source in sources), strict=True)
-        return floats.pack(item, function(*lows), function(*highs))
-
-    function = flushing if flushes else exact
-    return site.lanewise(
-        function if kind == "f32" else single if kind == item else paired, *[kind] * len(site.operands)
-    )
+    return site.lanewise(flushing if flushes else _FLOAT_FUNCTIONS[name], *["f32"] * len(site.operands))
 
 
-@decodes(r"(add|sub|mul)(?:\.rn)?\.f32x2")
-def _float_pair(site, name):
-    def paired(*sources):
-        return _FLOAT_FUNCTIONS[name](*(source.copy().view(np.float32) for source in sources)).view(np.uint64)
+@decodes(r"mul\.rn\.bf16x2")
+def _multiply_halves(site):
+    def multiply(a, b):
+        return floats.pack("bf16", *np.multiply(floats.unpack("bf16", a), floats.unpack("bf16", b)))
 
-    return site.lanewise(paired, "b64", "b64", "b64")
+    return site.lanewise(multiply, "b32", "b32", "b32")
+
+
+@decodes(r"mul\.f32x2")
+def _multiply_pairs(site):
+    return site.lanewise(lambda a, b: (a.copy().view("f4") * b.copy().view("f4")).view("u8"), "b64", "b64", "b64")
 
 
 @decodes(rf"cvt\.{ANY_INTEGER}\.{ANY_INTEGER}")
@@ -181,25 +131,9 @@ def _convert_integer(site, to, kind):
     return site.lanewise(lambda a: a.astype(TYPES[to]), to, kind)
 
 
-@decodes(r"cvt\.r([nzmp])i(?:\.ftz)?\.(f32|[us]32)\.f32")
-def _round(site, mode, to):
-    rounded = {"n": np.rint, "z": np.trunc, "m": np.floor, "p": np.ceil}[mode]
-
-    def saturated(a):
-        limits = np.iinfo(TYPES[to])
-        return np.clip(np.nan_to_num(rounded(a).astype(np.float64)), limits.min, limits.max)
-
-    return site.lanewise(rounded if to == "f32" else saturated, to, "f32")
-
-
 @decodes(r"cvt\.f32\.(b?f16)")
 def _widen(site, kind):
     return site.lanewise(functools.partial(floats.widen, kind), "f32", kind)
-
-
-@decodes(r"cvt\.rn\.(b?f16)\.f32")
-def _narrow(site, to):
-    return site.lanewise(functools.partial(floats.narrow, to), to, "f32")
 
 
 @decodes(r"cvt\.rn\.(b?f16)x2\.f32")
@@ -209,18 +143,16 @@ def _narrow_pair(site, to):
 
 
 @decodes(r"cvt\.rn\.(f16)x2\.(e4m3)x2")
-@decodes(r"cvt\.rn\.satfinite\.(e4m3)x2\.(f16)x2")
 def _convert_pair(site, to, kind):
     return site.lanewise(lambda a: floats.pack(to, *floats.unpack(kind, a)), f"{to}x2", f"{kind}x2")
 
 
-@decodes(r"cvta(\.to)?\.(global|param|shared)(?:::cta|::cluster)?\.u64")
-def _convert_address(site, from_generic, space):
-    window = GENERIC_WINDOW if space == "shared" else 0
-    return site.lanewise(lambda a: a - window if from_generic else a + window, "u64", "u64")
+@decodes(r"cvta\.param\.u64")
+def _convert_address(site):
+    return site.lanewise(lambda a: a, "u64", "u64")
 
 
-@decodes(r"mapa(?:\.shared::cluster)?\.(u32|u64)")
+@decodes(r"mapa\.shared::cluster\.(u32)")
 def _map_to_rank(site, kind):
     def remap(address, rank):
         return address ^ ((address >> RANK_SHIFT & 255) ^ rank) << RANK_SHIFT

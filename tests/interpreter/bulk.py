@@ -107,10 +107,8 @@ def _write(box, adds):
 
 
 @decodes(rf"cp\.async\.bulk(?:\.tensor\.\dd)?\.global\.shared::cta(?:\.tile)?\.bulk_group{_HINT}")
-@decodes(rf"cp\.reduce\.async\.bulk\.tensor\.\dd\.global\.shared::cta\.add(?:\.tile)?\.bulk_group{_HINT}")
 @decodes(rf"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group{_HINT}\.add\.f32")
 def _store(site):
-    """A tensor map that is reduced into is taken to hold float32."""
     source, find_box = site.pointer(site.operands[1]), _global_side(site, site.operands[0], stores=True)
 
     def execute(warp, lanes):

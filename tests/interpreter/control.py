@@ -3,7 +3,7 @@
 import numpy as np
 
 from .decode import Wait, decodes, vector
-from .errors import Fault, Unsupported
+from .errors import Unsupported
 from .registers import LANES
 
 
@@ -17,20 +17,12 @@ def _exit(site):
     return lambda warp, lanes: warp.exit(lanes)
 
 
-@decodes(r"trap")
-def _trap(site):
-    def execute(warp, lanes):
-        raise Fault("the kernel trapped")
-
-    return execute
-
-
 def _require_whole_warp(site):
     if site.operands[-1] not in (-1, 0xFFFFFFFF):
         raise Unsupported("the member mask must be the whole warp")
 
 
-@decodes(r"shfl\.sync\.(idx|bfly|up|down)\.b32", converged=True)
+@decodes(r"shfl\.sync\.(idx|bfly|up)\.b32", converged=True)
 def _shuffle(site, mode):
     _require_whole_warp(site)
     target, *valid = (site.target(r, kind) for r, kind in zip(vector(site.operands[0]), ("b32", "pred"), strict=False))
@@ -43,7 +35,6 @@ def _shuffle(site, mode):
         "idx": lambda b: LANES & segment | b & ~segment,
         "bfly": lambda b: LANES ^ b,
         "up": lambda b: LANES - b,
-        "down": lambda b: LANES + b,
     }[mode]
 
     def execute(warp, lanes):
@@ -56,24 +47,10 @@ def _shuffle(site, mode):
     return execute
 
 
-_REDUCTIONS = {
-    "any": np.any, "all": np.all, "add": np.add.reduce, "min": np.min, "max": np.max,
-    "and": np.bitwise_and.reduce, "or": np.bitwise_or.reduce,
-}  # fmt: skip
-
-
-@decodes(r"vote\.sync\.(any|all)\.(pred)", converged=True)
-@decodes(r"redux\.sync\.(add|min|max|and|or)\.([bus]32)", converged=True)
-def _reduce(site, name, kind):
+@decodes(r"vote\.sync\.(?:any\.(pred)|ballot\.b32)", converged=True)
+def _vote(site, kind):
     _require_whole_warp(site)
-    target, source = site.target(site.operands[0], kind), site.source(site.operands[1], kind)
-    return lambda warp, lanes: target.put(warp, lanes, np.asarray(_REDUCTIONS[name](source.get(warp)[lanes])))
-
-
-@decodes(r"vote\.sync\.ballot\.b32", converged=True)
-def _ballot(site):
-    _require_whole_warp(site)
-    target, source = site.target(site.operands[0], "b32"), site.source(site.operands[1], "pred")
+    target, source = site.target(site.operands[0], kind or "b32"), site.source(site.operands[1], "pred")
     return lambda warp, lanes: target.put(warp, lanes, int((source.get(warp)[lanes] << lanes).sum()))
 
 
@@ -90,8 +67,7 @@ def _elect(site):
 
 
 @decodes(r"bar\.warp\.sync|wgmma\.fence\.sync\.aligned", converged=True)
-@decodes(r"fence(?:\.sc|\.acq_rel|\.acquire|\.release)?\.(?:cta|cluster|gpu|sys)|membar\.(?:cta|gl|sys)")
-@decodes(r"fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async\.global")
+@decodes(r"fence\.acq_rel\.gpu|fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async\.global")
 @decodes(r"nanosleep\.u32|griddepcontrol\.launch_dependents|prefetch(?:\.\w+)?\.(?:tensormap|L2)")
 @decodes(r"cp\.async\.bulk\.prefetch\.[\w.:]+")
 def _no_effect(site):

@@ -13,7 +13,6 @@ START = 1024
 """The first kilobyte belongs to the system."""
 RANK_SHIFT = 24
 """A shared address has its block's rank in the cluster above its offset."""
-GENERIC_WINDOW = 0x7E00_0000_0000
 
 
 def swizzled(addresses, swizzle_bytes):

@@ -34,14 +34,8 @@ INTEGER_DEFINITIONS = {
     "shl.b32 %r0, %r1, %r2;": lambda a, b: a << min(unsigned(b), 32),
     "shr.s32 %r0, %r1, %r2;": lambda a, b: a >> min(unsigned(b), 32),
     "shr.u32 %r0, %r1, %r2;": lambda a, b: unsigned(a) >> min(unsigned(b), 32),
-    "shf.l.wrap.b32 %r0, %r1, %r2, 5;": lambda a, b: b << 5 | unsigned(a) >> 27,
-    "bfe.s32 %r0, %r1, 4, 3;": lambda a, b: (a >> 4 & 3) - (a >> 4 & 4),
-    "bfe.u32 %r0, %r1, 30, 5;": lambda a, b: unsigned(a) >> 30,
-    "prmt.b32 %r0, %r1, %r2, 0x5410U;": lambda a, b: a & 0xFFFF | b << 16,
-    "prmt.b32 %r0, %r1, %r2, 0x8880;": lambda a, b: (a & 127) - (a & 128),
     "cvt.s32.s8 %r0, %r1;": lambda a, b: (a & 127) - (a & 128),
     "popc.b32 %r0, %r1;": lambda a, b: unsigned(a).bit_count(),
-    "clz.b32 %r0, %r1;": lambda a, b: 32 - unsigned(a).bit_length(),
     "setp.lt.u32 %p0, %r1, %r2; selp.b32 %r0, 7, -1, %p0;": lambda a, b: 7 if unsigned(a) < unsigned(b) else -1,
 }
 
@@ -58,7 +52,6 @@ def test_integer_arithmetic(text, a, b):
     ("text", "inputs", "expected"),
     [
         ("max.f32 %r0, %r1, %r2;", (math.nan, 2.0), 2.0),
-        ("max.NaN.f32 %r0, %r1, %r2;", (math.nan, 2.0), math.nan),
         ("ex2.approx.ftz.f32 %r0, %r1;", (-130.0,), 0.0),
         ("fma.rn.f32 %r0, %r1, %r1, %r2;", (1 + 2.0**-20, -1.0), 2.0**-19 + 2.0**-40),
         ("setp.ne.f32 %p0, %r1, %r1; selp.f32 %r0, 0f3F800000, 0f00000000, %p0;", (math.nan,), 0.0),
@@ -94,23 +87,21 @@ def test_narrowing_rounds_to_nearest_even(kind, finite_codes):
     [
         ("shfl.sync.bfly.b32 %r0, %t, 2, 31, -1;", LANES ^ 2),
         ("shfl.sync.up.b32 %r0, %t, 3, 0, -1;", np.where(LANES < 3, LANES, LANES - 3)),
-        ("shfl.sync.down.b32 %r0, %t, 3, 31, -1;", np.where(LANES > 28, LANES, LANES + 3)),
         ("shfl.sync.idx.b32 %r0, %t, 1, 0x1C1F, -1;", LANES // 4 * 4 + 1),
         ("setp.gt.u32 %p0, %t, 29; vote.sync.ballot.b32 %r0, %p0, -1;", 3 << 30),
-        ("redux.sync.add.s32 %r0, %t, -1;", 496),
+        ("setp.eq.u32 %p0, %t, 9; vote.sync.any.pred %p0, %p0, -1; selp.b32 %r0, 7, 0, %p0;", 7),
     ],
 )
 def test_exchanges_within_a_warp(text, expected):
     np.testing.assert_array_equal(evaluate(text), expected)
 
 
-def test_ldmatrix_transposes_what_stmatrix_stored():
+def test_stmatrix_gives_each_row_the_words_of_four_lanes():
     text = """
-        mad.lo.s32 %r2, %t, 16, smem;
-        stmatrix.sync.aligned.m8n8.x1.shared.b16 [%r2], {%r1};
-        ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%r0}, [%r2];"""
-    matrix = np.arange(64, dtype="u2")
-    np.testing.assert_array_equal(evaluate(text, matrix.view("u4")).view("u2").reshape(8, 8), matrix.reshape(8, 8).T)
+        mad.lo.s32 %r2, %t, 16, smem; mad.lo.s32 %r3, %t, 4, smem;
+        stmatrix.sync.aligned.m8n8.x4.shared.b16 [%r2], {%r4, %r1, %r4, %r4};
+        ld.shared.b32 %r0, [%r3+128];"""
+    np.testing.assert_array_equal(evaluate(text, LANES + 5), LANES + 5)
 
 
 def test_lanes_leave_a_loop_one_by_one_and_meet_again():
