@@ -1,4 +1,4 @@
-"""Turns tiles of fp8 into tiles of a 16-bit type, exactly, on their way to the tensor cores."""
+"""A warpgroup that turns tiles of fp8 into tiles of a 16-bit type, exactly, on their way to the tensor cores."""
 
 from __future__ import annotations
 
@@ -19,14 +19,10 @@ BATCH = 4
 
 
 class Widener:
-    """The work of `groups` consecutive warpgroups."""
-
-    def __init__(
-        self, memory: SharedMemory, source: CacheLoader, dtype: str, stages: int, readers: int, groups: int
-    ) -> None:
-        self._source, self._threads = source, groups * WARPGROUP
+    def __init__(self, memory: SharedMemory, source: CacheLoader, dtype: str, stages: int, readers: int) -> None:
+        self._source = source
         self.tile = replace(source.tile, dtype=dtype)
-        self.ring = Ring(memory, stages, self.tile.bytes, readers=readers, writers=self._threads // WARP)
+        self.ring = Ring(memory, stages, self.tile.bytes, readers=readers, writers=WARPGROUP // WARP)
 
     def stepper(self) -> Callable[[], None]:
         """A function that passes on one tile each time it is called."""
@@ -34,7 +30,7 @@ class Widener:
 
         def step() -> None:
             narrow, wide = reader.next_full(), writer.next_free()
-            _widen_tile(self._source.tile.at(narrow.address), self.tile.at(wide.address), self._threads)
+            _widen_tile(self._source.tile.at(narrow.address), self.tile.at(wide.address))
             publish_to_async_units()
             sync_warp()
             wide.full.arrive()
@@ -43,11 +39,11 @@ class Widener:
         return step
 
 
-def _widen_tile(narrow: Tile, wide: Tile, threads: int) -> None:
+def _widen_tile(narrow: Tile, wide: Tile) -> None:
     """Neighbouring lanes take the same chunk of neighbouring rows, which the swizzle spreads over all banks."""
     chunks = 4 if narrow.columns % narrow.panel_columns else 8
-    rows = threads // chunks
-    row, chunk = thread_index() % rows, thread_index() % threads // rows
+    rows = WARPGROUP // chunks
+    row, chunk = thread_index() % rows, thread_index() % WARPGROUP // rows
     moves = []
     for first in range(0, narrow.columns // 16, chunks):
         source = narrow.chunk(row, first % 8 + chunk, first // 8)

@@ -64,11 +64,11 @@ class Kernel:
     def _feed(self, columns: int, dtype: str, *, clears: bool) -> tuple[CacheLoader, CacheLoader | Widener]:
         """The loader of a cache, and the last link of the chain that brings it to the tensor cores as `dtype`."""
         tile, readers = Tile(self.tile_k, columns, self.spec.kv_dtype), 4 * self.groups
-        direct, workers = dtype == tile.dtype, self.groups if self.tuning.groups_widen else 1
-        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4 * workers, clears=clears)
+        direct = dtype == tile.dtype
+        loader = CacheLoader(self.memory, tile, self.tuning.stages, readers if direct else 4, clears=clears)
         if direct:
             return loader, loader
-        self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers, workers))
+        self.wideners.append(Widener(self.memory, loader, dtype, self.tuning.wide_stages, readers))
         return loader, self.wideners[-1]
 
     def run(self, arguments: ForwardArguments, custom: Custom | None = None) -> None:
@@ -81,7 +81,7 @@ class Kernel:
         if self.slices == 1:
             feeders.append(lambda: self.v_loader.run(self.queue, arguments.v, arguments.cache))
         roles = [Role.of_warps(feeders, self.tuning.helper_registers)]
-        if self.tuning.helpers(self.spec) > 1:
+        if self.wideners:
             roles.append(Role(lambda _: self._widen(), self.tuning.helper_registers))
         run_roles(roles, lambda group: Group(self, arguments, custom, group).run(), self.groups)
 
@@ -105,8 +105,6 @@ class Group:
         self.q_ring = Cursor(kernel.q_loader.ring, row_group)
         self.k_ring, self.v_ring = Cursor(kernel.keys.ring), Cursor(kernel.values.ring)
 
-        self.widen = kernel.wideners[0].stepper() if kernel.tuning.groups_widen else lambda: None
-
         self.scores = wgmma.Accumulator(kernel.tile_k)
         self.weights = self.new_weights = wgmma.Fragment(kernel.tile_k, kernel.types.weights)
         if self.order == OVERLAPPED:
@@ -126,7 +124,6 @@ class Group:
         tiles.value = self.kernel.queue.take(self.queue)
         with when(tiles.value > 0):
             self.start_first_scores()
-            self.widen()
             self.first_softmax(later=0)
             self.keep_weights()
         with repeat(lambda: tiles.value > 0):
@@ -138,7 +135,6 @@ class Group:
 
     def step(self, tile: Value) -> None:
         self.start_products(tile > 1, self.start_scores)
-        self.widen()
         if self.order == PAIRED:
             self.await_output(later=1)
         self.await_scores(tile, later=int(self.order == OVERLAPPED))
@@ -150,8 +146,6 @@ class Group:
     def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
         """The last product of one piece of work and, if there is `more`, the first tile of the next."""
         self.start_products(accumulate, self.start_first_scores if more else lambda: None)
-        if more:
-            self.widen()
         factors = self.writer.prepare(Work.read(done.address), self.softmax.totals())
         if more and self.order == OVERLAPPED:
             self.first_softmax(later=1)

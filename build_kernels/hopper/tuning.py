@@ -28,13 +28,11 @@ class ForwardTuning:
     q_stages: int = 1
     wide_stages: int = 2
     """Of each widened copy of an fp8 cache."""
-    groups_widen: bool = False
-    """The warpgroups that compute also widen V, while they wait for their products."""
     helper_registers: int = 40
 
     def helpers(self, spec: Spec) -> int:
         """Warpgroups that do not compute."""
-        return 1 + (spec.kv_dtype == FP8 and not self.groups_widen)
+        return 1 + (spec.kv_dtype == FP8)
 
     def slices(self, spec: Spec) -> int:
         """Warpgroups that share a row's output, since one holds at most 256 columns."""
@@ -58,9 +56,7 @@ class ForwardTuning:
             require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
         groups, helpers = self.tile_q // 64 * self.slices(spec), self.helpers(spec)
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
-        require(spec.dtype == FP8 or not self.groups_widen, "groups_widen is for fp8 queries")
         step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
-        step *= groups if self.groups_widen else 1
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
         require(self.order in ORDERS, f"order is one of {', '.join(ORDERS)}")
         require(2 <= self.stages <= 8, "stages is 2 to 8")
