@@ -96,6 +96,7 @@ def _count_bits(site):
 _FLOAT_FUNCTIONS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
     "fma": lambda a, b, c: a.astype(np.float64) * b + c, "min": np.fmin, "max": np.fmax,
+    "max.NaN": lambda *sources: functools.reduce(np.maximum, sources),
     "ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "tanh": np.tanh,
 }  # fmt: skip
 
@@ -120,9 +121,12 @@ def _multiply_halves(site):
     return site.lanewise(multiply, "b32", "b32", "b32")
 
 
-@decodes(r"mul\.f32x2")
-def _multiply_pairs(site):
-    return site.lanewise(lambda a, b: (a.copy().view("f4") * b.copy().view("f4")).view("u8"), "b64", "b64", "b64")
+@decodes(r"(mul|sub)\.f32x2")
+def _float_pair(site, name):
+    def paired(*sources):
+        return _FLOAT_FUNCTIONS[name](*(source.copy().view("f4") for source in sources)).view("u8")
+
+    return site.lanewise(paired, "b64", "b64", "b64")
 
 
 @decodes(rf"cvt\.{ANY_INTEGER}\.{ANY_INTEGER}")

@@ -52,6 +52,13 @@ def test_integer_arithmetic(text, a, b):
     ("text", "inputs", "expected"),
     [
         ("max.f32 %r0, %r1, %r2;", (math.nan, 2.0), 2.0),
+        ("max.NaN.f32 %r0, %r1, %r2;", (math.nan, 2.0), math.nan),
+        ("max.NaN.f32 %r0, %r1, %r1, %r2;", (1.0, 2.0), 2.0),
+        (
+            ".reg .b64 a, b; mov.b64 a, {%r1, %r2}; mov.b64 b, {%r2, %r1}; sub.f32x2 a, a, b; mov.b64 {%r1, %r0}, a;",
+            (1.0, 4.0),
+            3.0,
+        ),
         ("ex2.approx.ftz.f32 %r0, %r1;", (-130.0,), 0.0),
         ("fma.rn.f32 %r0, %r1, %r1, %r2;", (1 + 2.0**-20, -1.0), 2.0**-19 + 2.0**-40),
         ("setp.ne.f32 %p0, %r1, %r1; selp.f32 %r0, 0f3F800000, 0f00000000, %p0;", (math.nan,), 0.0),
