@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
-from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 from fmha_runtime.errors import PackError
@@ -113,15 +112,13 @@ def loads(text: str) -> tuple[Kernel, ...]:
         "a manifest holds format, convention and the lists parameters and kernels, and nothing else",
     )
     parameters = [_parameter(record) for record in document["parameters"]]
-    signature = cache(partial(_signature, parameters))  # many kernels have the same
-    kernels = tuple(_kernel(record, signature) for record in document["kernels"])
+    kernels = tuple(_kernel(record, parameters) for record in document["kernels"])
     _require(len({kernel.spec for kernel in kernels}) == len(kernels), "the manifest lists a specialization twice")
     return kernels
 
 
 _Record = TypeVar("_Record", Spec, Parameter, Kernel)
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
-_POSITIONS = "a Kernel's parameters must be positions in the manifest's list of parameters"
 _HASH = re.compile(r"[0-9a-f]{64}")
 _FITS: dict[str, Callable[[Any], bool]] = {
     "str": lambda value: type(value) is str,
@@ -169,17 +166,17 @@ def _parameter(record: Any) -> Parameter:
     return parameter
 
 
-def _signature(table: list[Parameter], *positions: Any) -> tuple[Parameter, ...]:
-    _require(set(map(type, positions)) == {int} and min(positions) >= 0 and max(positions) < len(table), _POSITIONS)
-    return tuple(map(table.__getitem__, positions))
-
-
-def _kernel(record: Any, signature: Callable[..., tuple[Parameter, ...]]) -> Kernel:
+def _kernel(record: Any, table: list[Parameter]) -> Kernel:
     _require(isinstance(record, dict), "a Kernel in the manifest is not a JSON object")
-    try:
-        parameters = signature(*record.get("parameters"))
-    except TypeError:
-        raise PackError(_POSITIONS) from None
+    positions = record.get("parameters")
+    _require(
+        type(positions) is list
+        and set(map(type, positions)) == {int}
+        and min(positions) >= 0
+        and max(positions) < len(table),
+        "a Kernel's parameters must be positions in the manifest's list of parameters",
+    )
+    parameters = tuple(map(table.__getitem__, positions))
     kernel = _record(Kernel, record, spec=_record(Spec, record.get("spec")), parameters=parameters)
     _require(_PLAIN_NAME.fullmatch(kernel.file), f"{kernel.file!r} is not the name of a file in the pack's own folder")
     _require(_PLAIN_NAME.fullmatch(kernel.symbol), f"{kernel.symbol!r} is not a kernel's symbol")

@@ -39,6 +39,7 @@ BAD_MANIFESTS = {
     "cannot have colour": lambda d: d["kernels"][0]["spec"].update(colour=1),
     r"lacks \['size'\]": lambda d: d["kernels"][0].pop("size"),
     "must be positions": lambda d: d["kernels"][0].update(parameters=[-1]),
+    "positions in": lambda d: d["kernels"][1].update(parameters=list(map(float, d["kernels"][0]["parameters"]))),
     "'../toy0.cubin' is not the name of a file": lambda d: d["kernels"][0].update(file="../toy0.cubin"),
     "'/toy0.cubin' is not the name of a file": lambda d: d["kernels"][0].update(file="/toy0.cubin"),
     "'..' is not the name of a file": lambda d: d["kernels"][0].update(file=".."),
