@@ -17,6 +17,15 @@ def require(condition: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+def require_shared_memory(needed: int) -> None:
+    require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+
+
+def require_head_dims(spec: Spec) -> None:
+    dims, step = (spec.head_dim, spec.value_dim), 64 if spec.kv_dtype == FP8 else 16
+    require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
+
+
 def tile_bytes(rows: int, columns: int, dtype: str) -> int:
     """In shared memory, rows are padded to whole 128-byte lines."""
     return rows * -(-columns * ITEM_BYTES[dtype] // 128) * 128

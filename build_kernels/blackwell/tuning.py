@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from build_kernels.limits import FP8, HALVES, SHARED_BYTES, require, tile_bytes
+from build_kernels.limits import (
+    FP8,
+    HALVES,
+    SHARED_BYTES,
+    require,
+    require_head_dims,
+    require_shared_memory,
+    tile_bytes,
+)
 from fmha_runtime.manifest import Spec
 
 ROWS = 128
@@ -48,14 +56,12 @@ class BlackwellTuning:
     def check(self, spec: Spec) -> None:
         require(spec.dtype in (*HALVES, FP8), "queries are bfloat16, float16 or float8_e4m3fn")
         require(spec.kv_dtype == spec.dtype, "on Blackwell, keys and values have the queries' type")
-        dims, step = (spec.head_dim, spec.value_dim), 64 if spec.dtype == FP8 else 16
-        require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
+        require_head_dims(spec)
         require(self.tile_k in (64, 128), "tile_k is 64 or 128")
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         registers = self.helper_registers, self.correction_registers
         require(all(n in range(40, 97, 8) for n in registers), "a role's registers are a multiple of 8 from 40 to 96")
-        needed = self.shared_bytes(spec)
-        require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+        require_shared_memory(self.shared_bytes(spec))
 
 
 def default(spec: Spec) -> BlackwellTuning:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from build_kernels.limits import HALVES, SHARED_BYTES, require, tile_bytes
+from build_kernels.limits import HALVES, SHARED_BYTES, require, require_head_dims, require_shared_memory, tile_bytes
 from fmha_runtime.manifest import Spec
 
 HELD_ROWS = 128
@@ -62,17 +62,16 @@ class BackwardTuning:
         return (504 - self.helper_registers) // 16 * 8 - 24 - held
 
     def check(self, spec: Spec) -> None:
-        dims, gives = (spec.head_dim, spec.value_dim), gradients(spec)
+        gives = gradients(spec)
         require(spec.dtype in HALVES and spec.kv_dtype == spec.dtype, "the backward pass is in bfloat16 or float16")
-        require(all(0 < d <= 256 and d % 16 == 0 for d in dims), "head dims are multiples of 16 up to 256")
+        require_head_dims(spec)
         require(0 < self.tile <= 128 and self.tile % 16 == 0, "tile is a multiple of 16 up to 128")
         require(self.tile == (fixed := _fixed_tile(spec) or self.tile), f"tile is {fixed} at these head dims")
         require(2 <= self.first_stages <= 4, "first_stages is 2 to 4")
         require((least := 1 + ("dv" in gives)) <= self.second_stages <= 4, f"second_stages is {least} to 4")
         require(1 <= self.held_stages <= 2 and 1 <= self.early <= 32, "held_stages is 1 or 2, and early 1 to 32")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
-        needed = self.shared_bytes(spec)
-        require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+        require_shared_memory(self.shared_bytes(spec))
         require(self.spare_registers(spec) >= 0, "the tiles take more registers than a thread has")
 
 
@@ -86,11 +85,11 @@ def _fixed_tile(spec: Spec) -> int | None:
 
 def default(spec: Spec) -> BackwardTuning:
     """The largest tile that fits. The comments are what an H200 measured."""
-    gives, changed = gradients(spec), spec.biased or bool(spec.variant)
+    gives, fixed, changed = gradients(spec), _fixed_tile(spec), spec.biased or bool(spec.variant)
+    tiles = [fixed] if fixed else [128, 96, 64]
     if len(gives) == 3:  # a second K gains 2% at head dim 64, and nothing at 128
         narrow = spec.head_dim <= 64
-        return BackwardTuning(128 if narrow else 64, held_stages=1 + narrow, early=8 if narrow else 16)
-    tiles = [fixed] if (fixed := _fixed_tile(spec)) else [128, 96, 64]
+        return BackwardTuning(tiles[0], held_stages=1 + narrow, early=8 if narrow else 16)
     # At head dim 256, turns gain 3% in the pass for dK and lose 7% in that for dQ; 64 rows in one stage beat 48 in two.
     choices = [BackwardTuning(tile, turns=gives == ("dk",), early=8) for tile in tiles]
     choices += [replace(choices[-1], second_stages=1)] * ("dv" not in gives)

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from build_kernels.limits import FP8, HALVES, SHARED_BYTES, require, tile_bytes
+from build_kernels.limits import (
+    FP8,
+    HALVES,
+    SHARED_BYTES,
+    require,
+    require_head_dims,
+    require_shared_memory,
+    tile_bytes,
+)
 from fmha_runtime.manifest import Spec
 
 MLA = (576, 512)
@@ -49,11 +57,11 @@ class ForwardTuning:
     def check(self, spec: Spec) -> None:
         require(spec.dtype in (*HALVES, FP8), "queries are bfloat16, float16 or float8_e4m3fn")
         require(spec.kv_dtype in (spec.dtype, FP8), "keys and values have the queries' type, or are float8_e4m3fn")
-        dims, step = (spec.head_dim, spec.value_dim), 64 if spec.kv_dtype == FP8 else 16
+        dims = spec.head_dim, spec.value_dim
         if dims == MLA:
             require(spec.kind == "decode" and spec.kv_dtype != FP8, "head dims 576/512 are for 16-bit decode")
         else:
-            require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
+            require_head_dims(spec)
         groups, helpers = self.tile_q // 64 * self.slices(spec), self.helpers(spec)
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
         step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
@@ -62,8 +70,7 @@ class ForwardTuning:
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
-        needed = self.shared_bytes(spec)
-        require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+        require_shared_memory(self.shared_bytes(spec))
         held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + spec.value_dim // self.slices(spec) // 2
         pool = 512 // (groups + helpers) // 8 * 8 * (groups + helpers)
         budget = min((pool - self.helper_registers * helpers) // groups, 248) - 16
