@@ -123,6 +123,8 @@ class Catalog:
 
 
 def _only_on_hopper(spec: Spec) -> str | None:
+    if spec.kind == "backward":
+        return "the backward pass"
     if spec.head_dim > 256:
         return "MLA (head dims 576/512)"
     return "an fp8 cache under 16-bit queries" if spec.kv_dtype != spec.dtype else None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fmha_runtime.catalog import Card
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.manifest import Kernel
+from fmha_runtime.manifest import Kernel, Spec
 from fmha_runtime.problem import ITEM_BYTES, Layout, Problem
 from fmha_runtime.recipes.steps import Address, Argument
 from fmha_runtime.validate import AUX, expect_dtype
@@ -15,6 +16,14 @@ Arguments = dict[str, Argument]
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def spec(problem: Problem, kind: str, card: Card) -> Spec:
+    """The exact kernel for a problem."""
+    q, k, v = (problem.operands[name] for name in "qkv")
+    step = 64 if k.dtype == "float8_e4m3fn" else 16
+    head_dim, value_dim = (ceil_div(layout.shape[3], step) * step for layout in (q, v))
+    return Spec(kind, card.arch, q.dtype, k.dtype, head_dim, value_dim, is_biased(problem), problem.variant)
 
 
 def nested(prefix: str, arguments: Mapping[str, Argument]) -> Arguments:

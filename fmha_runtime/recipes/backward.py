@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fmha_runtime.catalog import Card, Catalog
-from fmha_runtime.errors import ArgumentError, MissingKernelError
-from fmha_runtime.manifest import Kernel, Spec
+from fmha_runtime.errors import ArgumentError
+from fmha_runtime.manifest import Kernel
 from fmha_runtime.problem import Layout, Problem
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, ceil_div, nested
@@ -27,13 +28,7 @@ _SUMS_BYTES = 2 * 4 * 64 * 64
 
 
 def backward_recipe(problem: Problem, card: Card, catalog: Catalog, *, deterministic: bool) -> Recipe:
-    if card.arch == "sm_100f":
-        raise MissingKernelError(f"{card.name} is a Blackwell card, and the backward pass runs on Hopper alone")
-    q, v = problem.operands["q"], problem.operands["v"]
-    head_dim, value_dim = (ceil_div(layout.shape[3], 16) * 16 for layout in (q, v))
-    spec = Spec(
-        "backward", card.arch, q.dtype, q.dtype, head_dim, value_dim, common.is_biased(problem), problem.variant
-    )
+    spec = common.spec(problem, "backward", card)
     main = catalog.find(spec, card)
     lacking = [gradient for gradient in ("dv", "dq") if not _gives(main, gradient)]
     passes = [main, *(catalog.find(replace(spec, kind=f"backward_{gradient}"), card) for gradient in lacking)]
@@ -50,7 +45,7 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog, *, determini
         )
     if workspace.shares > 1:
         steps += _folds(workspace, catalog.find(replace(small, kind="backward_fold", variant=None), card))
-    return Recipe(tuple(steps), workspace.offsets()["end"])
+    return Recipe(tuple(steps), workspace.offsets["end"])
 
 
 def _order(problem: Problem, main: Kernel, card: Card, deterministic: bool) -> Arguments:
@@ -122,20 +117,26 @@ class _Workspace:
     def strips(self) -> int:
         return self.slots * self.main.tile_q // self.strip_rows
 
+    @property
+    def plane_bytes(self) -> int:
+        return 4 * self.slots * self.main.tile_q
+
+    @cached_property
     def sizes(self) -> dict[str, int]:
         operands, has_variant, sums = self.problem.operands, self.problem.variant is not None, _gives(self.main, "dq")
         return {
             "counters": _COUNTER_BYTES,
-            "statistics": 4 * self.slots * self.main.tile_q * (4 if has_variant else 2),
+            "statistics": self.plane_bytes * (4 if has_variant else 2),
             "sink_terms": 4 * self.strips * ("sinks" in operands),
             "ledgers": self.slots * _LEDGER_BYTES * (sums or has_variant),
             "sums": self.slots * _SUMS_BYTES * sums,
             **{name: 2 * operands[name].size * self.shares * (self.shares > 1) for name in ("dk", "dv")},
         }
 
+    @cached_property
     def offsets(self) -> dict[str, int]:
         offsets, end = {}, 0
-        for name, size in self.sizes().items():
+        for name, size in self.sizes.items():
             offsets[name], end = end, end + ceil_div(size, 128) * 128
         return {**offsets, "end": end}
 
@@ -143,16 +144,14 @@ class _Workspace:
         """An `Array` with a head for each share of dK or dV."""
         total = self.problem.operands[name]
         layout = Layout.of((*total.shape[:2], total.shape[2] * self.shares, total.shape[3]), total.dtype)
-        return common.vectors({name: layout}, name) | {"address": Address("workspace", self.offsets()[name])}
+        return common.vectors({name: layout}, name) | {"address": Address("workspace", self.offsets[name])}
 
     def arguments(self) -> Arguments:
         if self.strips >= LIMIT:
             raise ArgumentError(f"q makes {self.strips} strips of {self.strip_rows} rows; need fewer than 2^30")
         fields: Arguments = {"tiles": self.tiles, "tile_q": self.main.tile_q, "tile_k": self.main.tile_k}
-        fields["plane_bytes"] = 4 * self.slots * self.main.tile_q
-        fields |= {
-            name: Address("workspace", self.offsets()[name]) if size else 0 for name, size in self.sizes().items()
-        }
+        fields["plane_bytes"] = self.plane_bytes
+        fields |= {name: Address("workspace", self.offsets[name]) if size else 0 for name, size in self.sizes.items()}
         arguments = nested("shape.workspace", fields)
         if self.shares > 1:
             arguments |= nested("dk", self.parts("dk")) | nested("dv", self.parts("dv"))

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from fmha_runtime.catalog import Card, Catalog
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.manifest import Spec
 from fmha_runtime.problem import Problem
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, ceil_div, nested
@@ -27,7 +26,7 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
         return Recipe(())
 
     def tiling(kind: str, longest: int) -> Tiling:
-        return Tiling.best(problem, catalog.find(_spec(problem, kind, card), card), longest)
+        return Tiling.best(problem, catalog.find(common.spec(problem, kind, card), card), longest)
 
     longest, short = problem.max_len_q, DECODE_ROWS // group_size(problem)
     decodes = not problem.batch_invariant and problem.variant is None and card.arch == "sm_90a"
@@ -44,13 +43,6 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
         _recipe(tiling("decode", short), card, catalog, lengths=(0, short), counts=False),
     ]
     return Recipe(parts[0].steps + parts[1].steps, max(part.workspace_bytes for part in parts), parts[0].zeroed_bytes)
-
-
-def _spec(problem: Problem, kind: str, card: Card) -> Spec:
-    q, k, v = (problem.operands[name] for name in "qkv")
-    step = 64 if k.dtype == "float8_e4m3fn" else 16
-    head_dim, value_dim = (ceil_div(layout.shape[3], step) * step for layout in (q, v))
-    return Spec(kind, card.arch, q.dtype, k.dtype, head_dim, value_dim, common.is_biased(problem), problem.variant)
 
 
 def _recipe(
