@@ -12,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fmha_runtime import DriverError, calls, catalog, driver
+from fmha_runtime import DriverError, driver
 from fmha_runtime.manifest import Kernel
 from tests.interpreter.driver import Driver
 from tests.kernels import variants
@@ -87,13 +87,5 @@ def device(request):
 @pytest.fixture(scope="module")
 def variant_pack():
     """Installs the example variants and the tests' own. Name it before `device`."""
-
-    def forget():
-        catalog.installed.cache_clear()
-        calls.cached_call.cache_clear()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FMHA_AOT_PATH", str(variants.build_pack()))
-        forget()
+    with variants.installed(variants.build_pack()):
         yield
-    forget()

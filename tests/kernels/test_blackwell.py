@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fmha_runtime import calls, catalog
 from tests.kernels import test_variants, variants
 from tests.kernels.case import FP8, Case
 from tests.kernels.checker import cases, check, gpu, memcheck
@@ -75,15 +74,10 @@ def test_the_tma_store_stops_at_the_head_dim(case):
     ],
     ids=["document", "bias"],
 )
-def test_a_users_variant_and_tuning(tmp_path, monkeypatch, variant, flags, case):
+def test_a_users_variant_and_tuning(tmp_path, variant, flags, case):
     pytest.importorskip("cutlass")
     source = Path(variants.ROOT, "examples", "variants", f"{variant.__name__}.py")
     build = [sys.executable, "-m", "fmha_runtime", "build", "--arch", "sm_100f", *flags.split()]
     subprocess.run([*build, "--variant", source, "--out", tmp_path], cwd=variants.ROOT, check=True)
-    monkeypatch.setenv("FMHA_AOT_PATH", str(tmp_path))
-    catalog.installed.cache_clear()
-    try:
+    with variants.installed(tmp_path):
         test_variants.check(variant, case)
-    finally:
-        catalog.installed.cache_clear()
-        calls.cached_call.cache_clear()

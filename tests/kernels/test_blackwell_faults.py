@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.interpreter import ptx
+from tests.interpreter.checks.faults import WRONG_ANSWER, plant
 from tests.interpreter.driver import Driver
 from tests.interpreter.errors import Deadlock, Fault
 from tests.kernels.case import Case
 from tests.kernels.checker import check
 
 CASE = Case(130, 300, heads=1, capacity=400, gain=30, num_splits=1)
-WRONG_ANSWER = (AssertionError, pytest.fail.Exception)
 
 # A pattern, what replaces it, and the error that must follow.
 FAULTS = {
@@ -37,15 +36,7 @@ FAULTS = {
 
 
 def run_with(monkeypatch, change, case):
-    parse = ptx.parse
-
-    @functools.cache
-    def parse_changed(text):
-        if (faulty := change(text)) == text:
-            raise LookupError("the kernel no longer has what this test changes")
-        return parse(faulty)
-
-    monkeypatch.setattr(ptx, "parse", parse_changed)
+    plant(monkeypatch, change)
     with Driver(capability=(10, 0)).installed():
         check(case, exact_scores=True)
 

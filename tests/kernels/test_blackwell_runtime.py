@@ -9,14 +9,11 @@ from click.testing import CliRunner
 import fmha_runtime as fmha
 from fmha_runtime import catalog
 from fmha_runtime.cli import main
+from tests.host.toy import empty
 from tests.interpreter.driver import Driver
 
 CAVEAT = "have not run on hardware"
 B200, B300, H100 = (10, 0), (10, 3), (9, 0)
-
-
-def empty(*shape, dtype="bfloat16"):
-    return fmha.DeviceArray.empty(shape, dtype)
 
 
 def recording(capability):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import fmha_runtime as fmha
 from fmha_runtime.reference import Reference, ulp
+from tests.host.toy import empty
 from tests.kernels.arrays import allocate
 from tests.kernels.mirror import Mirror
 
@@ -115,10 +116,6 @@ def test_attention_over_two_sets_of_keys_merges_into_that_over_all():
     assert out.dtype == "float16"
     np.testing.assert_allclose(out.numpy()[0], exact, atol=2e-3)
     np.testing.assert_allclose(lse.numpy()[0], exact_lse, atol=1e-3)
-
-
-def empty(*shape, dtype="bfloat16"):
-    return fmha.DeviceArray.empty(shape, dtype)
 
 
 def test_no_rows():

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.interpreter import ptx, tensor_map
+from tests.interpreter import tensor_map
+from tests.interpreter.checks.faults import WRONG_ANSWER, plant
 from tests.interpreter.driver import Driver
 from tests.interpreter.errors import Deadlock, Fault
 from tests.kernels.case import Case
@@ -14,7 +15,6 @@ from tests.kernels.checker import check
 
 CASE = Case((150, 70), (300, 170), dim=128, causal=True)
 TAKES_TURNS = replace(CASE, dim=256)
-WRONG_ANSWER = (AssertionError, pytest.fail.Exception)
 SWIZZLE_128, SWIZZLE_64 = 0x4000_0040, 0x8000_0040  # a matrix descriptor's high word
 
 # A pattern, what replaces it, and the error that must follow.
@@ -65,16 +65,7 @@ def test_the_kernel_is_right_as_shipped(seed):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_caught(name, monkeypatch):
     pattern, replacement, (error, message) = FAULTS[name]
-    parse = ptx.parse
-
-    @functools.cache
-    def parse_with_fault(text):
-        faulty = re.sub(pattern, replacement, text)
-        if faulty == text:
-            raise LookupError(f"the kernel no longer has anything like {pattern}")
-        return parse(faulty)
-
-    monkeypatch.setattr(ptx, "parse", parse_with_fault)
+    plant(monkeypatch, functools.partial(re.sub, pattern, replacement))
     with Driver().installed(), pytest.raises(error, match=message):
         check(TAKES_TURNS if "named barrier" in name else CASE)
 

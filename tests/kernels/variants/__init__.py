@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
+
+from fmha_runtime import calls, catalog
 
 ROOT = Path(__file__).parents[3]
 PACK = ROOT / "build" / "variants"
@@ -18,6 +22,21 @@ def build_pack():
         command = [sys.executable, "-m", "fmha_runtime", "build", folder / "kernels.toml", "--out", PACK]
         subprocess.run(command, cwd=ROOT, check=True)
     return PACK
+
+
+@contextmanager
+def installed(pack):
+    def forget():
+        catalog.installed.cache_clear()
+        calls.cached_call.cache_clear()
+
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FMHA_AOT_PATH", str(pack))
+            forget()
+            yield
+    finally:
+        forget()
 
 
 @dataclass(frozen=True)
