@@ -10,9 +10,11 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -26,6 +28,8 @@ from tests.interpreter.driver import Driver
 from tests.kernels.arrays import lay_out
 from tests.kernels.case import FP8, Case
 from tests.kernels.checker import call
+
+Json = dict[str, Any]
 
 SECONDS, MEMORY_MIB = 1800, 6000
 SCALE = 0.125
@@ -42,11 +46,11 @@ class Problem:
     """What sentryward is given. With a `scale`, it also compares the output with `REFERENCE`."""
 
     text: str
-    launch: dict
+    launch: Json
     scale: float | None = None
 
 
-def within_reach(text, *, rescales):
+def within_reach(text: str, *, rescales: bool) -> str:
     """Rewrites the three things in our PTX that sentryward cannot take."""
     for register, source in re.findall(r"cvta\.param\.u64\s+(%rd\d+), (%rd\d+);", text):  # it loses track of these
         name = re.search(rf"mov\.b64\s+{source}, (\w+);", text)[1]
@@ -55,7 +59,7 @@ def within_reach(text, *, rescales):
     return re.sub(r"vote\.sync\.any\.pred (%p\d+),[^;]*;", rf"mov.pred \1, {rescales:d};", text)
 
 
-def describe_map(index, name, tiles):
+def describe_map(index: int, name: str, tiles: tensor_map.TensorMap) -> Json:
     return {
         "parameter": index,
         "object": name,
@@ -70,13 +74,20 @@ def describe_map(index, name, tiles):
     }
 
 
-def describe_launch(blocks, threads, cluster, shared_bytes):
+def describe_launch(blocks: int, threads: int, cluster: int, shared_bytes: int) -> Json:
     shape = {"grid_dim": [blocks, 1, 1], "block_dim": [threads, 1, 1], "cluster_dim": [cluster, 1, 1]}
     lists = {key: [] for key in ("arguments", "declarations", "tma_descriptors")}
     return {"schema": "spverify.kernel-input/v1", "launch": shape | {"dynamic_shared_bytes": shared_bytes}, **lists}
 
 
-def shipped(case, *, sms=1, rescales=True, change=lambda text: text, compares=False):
+def shipped(
+    case: Case,
+    *,
+    sms: int = 1,
+    rescales: bool = True,
+    change: Callable[[str], str] = lambda text: text,
+    compares: bool = False,
+) -> Problem:
     with Driver(capability=(10, 0), sms=sms, executes=False).installed() as driver, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         arguments, _ = lay_out(case, case.sequences())
@@ -102,7 +113,7 @@ def shipped(case, *, sms=1, rescales=True, change=lambda text: text, compares=Fa
     return Problem(change(within_reach(text, rescales=rescales)), launch, scale)
 
 
-def small():
+def small() -> Problem:
     launch = describe_launch(1, small_attention.THREADS, 1, small_attention.SHARED_BYTES)
     tiles = tensor_map.TensorMap(0, (64, 128), (2, 128), (64, 128), 128)
     launch["tma_descriptors"] = [describe_map(i, name, tiles) for i, name in enumerate(("q", "k", "v", "out"))]
@@ -110,13 +121,13 @@ def small():
     return Problem(small_attention_ptx().replace(".collector::a::discard", ""), launch, SCALE)  # the default anyway
 
 
-def binding(problem):
+def binding(problem: Problem) -> Json:
     """Says which of the kernel's arrays is which of the reference's. All are contiguous matrices of bf16."""
     maps = {tiles["object"]: tiles["global_shape"] for tiles in problem.launch["tma_descriptors"]}
     shapes = {name: [int(np.prod(dims[1:])), dims[0]] for name, dims in maps.items()}
     ids = {name: f"6:global{len(name)}:{name}" for name in shapes}
 
-    def layout(name, *sides):
+    def layout(name: str, *sides: str) -> Json:
         places = {f"{side}_offset": 0 for side in sides}
         strides = {f"{side}_strides_bytes": [2 * shapes[name][1], 2] for side in sides}
         return {"element_bytes": 2, "shape": shapes[name], **places, **strides}
@@ -141,7 +152,7 @@ def binding(problem):
     }
 
 
-def verify(problem):
+def verify(problem: Problem) -> Json:
     with tempfile.TemporaryDirectory() as name:
         folder, comparison = Path(name), {}
         (folder / "kernel.ptx").write_text(problem.text)
@@ -154,11 +165,11 @@ def verify(problem):
         return sentryward.verify(folder / "kernel.ptx", input=folder / "input.json", **comparison, **limits)
 
 
-def without_waits_for_stores(text):
+def without_waits_for_stores(text: str) -> str:
     return re.sub(r"cp\.async\.bulk\.wait_group\.read[^;]*;", "", text)
 
 
-def without_guards(text):
+def without_guards(text: str) -> str:
     """Assumes that no row's exponent is past `HUGE`, and that no row's weights sum to zero."""
     return re.sub(
         r"setp\.(?:gt\.f32\s+(%p\d+), \S+ 0f45800000|eq\.f32\s+(%p\d+), \S+ 0f00000000);", r"mov.pred \1\2, 0;", text
@@ -187,7 +198,7 @@ PROOFS = {
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(PROOFS)))
-def main(names):
+def main(names: Sequence[str]) -> None:
     failures = 0
     for name in names or PROOFS:
         (make, expected), started = PROOFS[name], time.monotonic()
