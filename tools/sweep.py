@@ -100,22 +100,23 @@ class Candidate:
     """The runtime as it would be with one more pack, ahead of the installed ones. None is the runtime as it is."""
 
     def __init__(self, name: str, folder: Path | None) -> None:
-        self.name, self.pack = name, folder and catalog.Pack.read(folder)
+        self.name, own = name, [catalog.Pack.read(folder)] if folder else []
+        self.kernels = [kernel for pack in own for kernel in pack.kernels]
         self._was_planned = False
         self._runtime: tuple[Any, Any] = _SHIPPED
-        if self.pack:
-            packs = catalog.Catalog((self.pack, *_SHIPPED[0]().packs))
+        if own:
+            packs = catalog.Catalog((*own, *_SHIPPED[0]().packs))
             self._runtime = (lambda: packs), cache(self._plan)
 
     def _plan(self, *arguments: Any) -> calls.Call:
         call = calls.Call(*arguments)
-        self._was_planned |= any(step.kernel in self.pack.kernels for step, _ in call.launcher.steps)
+        self._was_planned |= any(step.kernel in self.kernels for step, _ in call.launcher.steps)
         return call
 
     def serves(self, cell: Cell) -> bool:
         kind = "forward" if cell.phase == "prefill" else cell.phase
         wanted = (kind, cell.dtype, cell.dtype, cell.head_dim, cell.value_dim)
-        specs = [kernel.spec for kernel in self.pack.kernels]
+        specs = [kernel.spec for kernel in self.kernels]
         return wanted in [(spec.kind, spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim) for spec in specs]
 
     def contender(self, mode: str) -> Any:
@@ -128,7 +129,7 @@ class Candidate:
             def call() -> Any:
                 catalog.installed, calls.cached_call = self._runtime
                 outputs = inner()
-                if self.pack and not self._was_planned:
+                if self.kernels and not self._was_planned:
                     raise RuntimeError("the planner chose none of its kernels")
                 return outputs
 

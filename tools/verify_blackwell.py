@@ -53,7 +53,7 @@ class Problem:
 def within_reach(text: str, *, rescales: bool) -> str:
     """Rewrites the three things in our PTX that sentryward cannot take."""
     for register, source in re.findall(r"cvta\.param\.u64\s+(%rd\d+), (%rd\d+);", text):  # it loses track of these
-        name = re.search(rf"mov\.b64\s+{source}, (\w+);", text)[1]
+        name = re.findall(rf"mov\.b64\s+{source}, (\w+);", text)[0]
         text = text.replace(f"[{register}, {{", f"[{name}, {{")
     text = re.sub(r"cp\.async\.bulk\.prefetch[^;]*;", "", text)
     return re.sub(r"vote\.sync\.any\.pred (%p\d+),[^;]*;", rf"mov.pred \1, {rescales:d};", text)
@@ -76,7 +76,7 @@ def describe_map(index: int, name: str, tiles: tensor_map.TensorMap) -> Json:
 
 def describe_launch(blocks: int, threads: int, cluster: int, shared_bytes: int) -> Json:
     shape = {"grid_dim": [blocks, 1, 1], "block_dim": [threads, 1, 1], "cluster_dim": [cluster, 1, 1]}
-    lists = {key: [] for key in ("arguments", "declarations", "tma_descriptors")}
+    lists: Json = {key: [] for key in ("arguments", "declarations", "tma_descriptors")}
     return {"schema": "spverify.kernel-input/v1", "launch": shape | {"dynamic_shared_bytes": shared_bytes}, **lists}
 
 
@@ -134,7 +134,7 @@ def binding(problem: Problem) -> Json:
 
     layouts = {ids[name]: layout(name, "source", "target") for name in "qkv"}
     inputs = {"allocations": {ids[name]: name for name in "qkv"}, "parameters": {}, "layouts": layouts}
-    entry = re.search(r"\.entry (\w+)", problem.text)[1]
+    (entry,) = re.findall(r"\.entry (\w+)", problem.text)
     constants = {
         f"{entry}_param_{given['parameter']}+0": {"type": "b32", "literal": str(np.float32(given["value"]).view("u4"))}
         for given in problem.launch["arguments"]
@@ -162,7 +162,7 @@ def verify(problem: Problem) -> Json:
             comparison["reference"].write_text(REFERENCE)
             (folder / "reference_binding.json").write_text(json.dumps(binding(problem)))
         limits = {"timeout_seconds": SECONDS, "memory_limit_mib": MEMORY_MIB}
-        return sentryward.verify(folder / "kernel.ptx", input=folder / "input.json", **comparison, **limits)
+        return dict(sentryward.verify(folder / "kernel.ptx", input=folder / "input.json", **comparison, **limits))
 
 
 def without_waits_for_stores(text: str) -> str:
@@ -181,7 +181,7 @@ RAGGED = Case((136, 136), 200, heads=1)
 DENSE = Case(256, 256, heads=1, scale=SCALE)
 equal = partial(shipped, change=without_guards, compares=True)
 
-PROOFS = {
+PROOFS: dict[str, tuple[Callable[[], Problem], str]] = {
     "tensor-memory": (partial(shipped, replace(RAGGED, dim=128)), "race_free"),
     "shared-memory": (partial(shipped, replace(RAGGED, dim=256, dtype=FP8, len_q=136)), "race_free"),
     "tensor-memory-pair": (partial(shipped, replace(RAGGED, dim=192, value_dim=128), sms=2), "race_free"),

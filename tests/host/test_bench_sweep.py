@@ -49,7 +49,7 @@ def test_candidates_take_turns_with_their_own_kernels(built, monkeypatch):
         turns = [each.contender("ours").prepare(inputs) for each in (candidate, sweep.Candidate("ours", None))]
         for turn in turns * 2:
             turn()
-        assert [launch.kernel in candidate.pack.kernels for launch in cu.launches] == [True, False, True, False]
+        assert [launch.kernel in candidate.kernels for launch in cu.launches] == [True, False, True, False]
 
 
 def test_the_table_puts_the_best_first():
