@@ -23,7 +23,7 @@ ROTATED_L2_SIZES = 8
 CALLS_PER_GRAPH = 16
 OUR_PATIENCE_SECONDS = 8.0
 """We compile nothing, so a longer silence is a hang. Peers may build a kernel on their first call."""
-PEER_PATIENCE_SECONDS = 12.0
+PEER_PATIENCE_SECONDS = 20.0
 
 
 def describe_setup() -> str:

@@ -14,8 +14,8 @@ T = TypeVar("T")
 Clock = Callable[[Callable[[], object], int], float]
 
 BURST_SECONDS = 0.015
-HEAD_START_CYCLES = 1_000_000
-"""The card spins this long before a burst, so that it never waits for the host's first launch."""
+HEAD_START_CYCLES = 30_000_000
+"""The card spins about as long as a burst before each, so that a contender's cost on the host does not count."""
 
 
 def device_seconds(call: Callable[[], object], repeats: int) -> float:
