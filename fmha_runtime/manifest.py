@@ -73,7 +73,7 @@ class Kernel:
     tile_k: int
     parameters: tuple[Parameter, ...]
     waits_for_predecessor: bool
-    """The kernel touches global memory only after `griddepcontrol.wait`, so its launch may overlap the one before."""
+    """The kernel relies on global memory only after `griddepcontrol.wait`, so it may overlap the launch before."""
     aux_dtypes: tuple[str, ...] = ()
     aux_ranks: tuple[int, ...] = ()
     """Of the arrays that its variant reads."""

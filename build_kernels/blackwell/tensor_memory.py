@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Float32, Int32
 
 from build_kernels.blackwell.cluster import Cluster
 from build_kernels.device.memory import load
 from build_kernels.device.pipeline import Signal
-from build_kernels.device.shared import SharedMemory, shared_address
+from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import WARP, thread_index, warp_index
 from build_kernels.device.tracing import Value, Variable, either, operands, ptx, when
 
@@ -64,7 +65,7 @@ class TensorMemory:
     def __init__(self, memory: SharedMemory, cluster: Cluster, columns: int, users: Sequence[int]) -> None:
         self._cluster, self._users = cluster, users
         self._columns = 1 << (columns - 1).bit_length()
-        self._slot = memory.reserve(4)
+        self._slot = partial(memory.address, memory.reserve(4))
         self._peer_finished = Signal(memory) if cluster.paired else None
 
     @contextmanager
@@ -75,13 +76,13 @@ class TensorMemory:
         address = Variable(0)
         self._cluster.sync()  # the peer is running, and its barriers are ready
         with when(warp == self._users[0]):
-            slot = shared_address(self._slot)
+            slot = self._slot()
             ptx(f"tcgen05.alloc.{group}.sync.aligned.shared::cta.b32 [$0], {self._columns};", slot)
             ptx(f"tcgen05.relinquish_alloc_permit.{group}.sync.aligned;")
         with when(uses):
             self._meet("sync", _ALLOCATED)
             fence_after_wait()
-            address.value = load(shared_address(self._slot))
+            address.value = load(self._slot())
         self._cluster.sync()  # the leader's products go to the peer's allocation too
         yield Region(address.value, self._columns)
         with when(uses):

@@ -65,6 +65,11 @@ def pack(values: Sequence[Float32], dtype: str) -> list[Int32]:
     return [ptx(text, low, high, out=Int32, pure=True) for low, high in zip(values[::2], values[1::2], strict=True)]
 
 
+def add_halves(a: Int32, b: Int32) -> Int32:
+    """Adds two pairs of float16."""
+    return ptx("add.rn.f16x2 $0, $1, $2;", a, b, out=Int32, pure=True)
+
+
 def unpack(words: Sequence[Int32], dtype: str) -> list[Float32]:
     """The inverse of `pack`."""
     convert = f"cvt.f32.{PTX_TYPES[dtype]}"

@@ -13,7 +13,14 @@ from build_kernels.device.memory import element, load, load_words, store
 from build_kernels.device.results import Cut, Results
 from build_kernels.device.shared import Tile
 from build_kernels.device.softmax import LOWEST
-from build_kernels.device.threads import WARP, block_index, follow_previous_launch, lane_index, thread_index
+from build_kernels.device.threads import (
+    WARP,
+    admit_next_launch,
+    block_index,
+    follow_previous_launch,
+    lane_index,
+    thread_index,
+)
 from build_kernels.device.tracing import Registers, Variable, ceil_div, loop, minimum, when, where
 from build_kernels.limits import NoTuning
 from fmha_runtime.manifest import Spec
@@ -69,6 +76,7 @@ class Kernel:
     def run(self, arguments: CombineArguments) -> None:
         results, per_cut = arguments.results, arguments.blocks_per_cut
         spans = ceil_div(results.value_dim, self.tile_k)
+        admit_next_launch()  # the launch before is ours, and has waited for all that came earlier
         follow_previous_launch()
         cut = Cut.read(element(results.partials.cuts, block_index() // per_cut, Cut.size()))
         warps = where(cut.pieces > 0, cut.tokens * arguments.heads * spans, 0)

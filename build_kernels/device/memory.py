@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_type_hints
 
@@ -13,9 +15,21 @@ from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, ope
 
 R = TypeVar("R", bound="Record")
 
+_GLOBAL = ContextVar("global", default="global")
+
+
+@contextmanager
+def racing() -> Iterator[None]:
+    """The loads traced here may race with the launch before. They leave nothing in L1 for later loads to find."""
+    token = _GLOBAL.set("relaxed.gpu.global.L1::no_allocate")
+    try:
+        yield
+    finally:
+        _GLOBAL.reset(token)
+
 
 def _access(address: Value, count: int) -> str:
-    return ("global" if isinstance(address, Int64) else "shared") + (f".v{count}.b32" if count > 1 else ".b32")
+    return (_GLOBAL.get() if isinstance(address, Int64) else "shared") + (f".v{count}.b32" if count > 1 else ".b32")
 
 
 def load_words(address: Value, count: int, kind: Any = Int32) -> list[Value]:

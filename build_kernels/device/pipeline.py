@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
-from build_kernels.device.shared import SharedMemory, shared_address
+from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import WARPGROUP, elected
 from build_kernels.device.tracing import Value, Variable, ptx, when, where
 
@@ -40,7 +40,7 @@ class Ring:
     def __init__(
         self, memory: SharedMemory, stages: int, size: int, *, readers: int, writers: int = 1, copies: int = 1
     ) -> None:
-        self.stages = stages
+        self.memory, self.stages = memory, stages
         self.stage_bytes = size
         self.data = memory.reserve(copies * stages * size)
         self.full = memory.barriers(copies * stages, writers)
@@ -54,15 +54,15 @@ class Stage:
 
     @property
     def address(self) -> Int32:
-        return shared_address(self.ring.data + self.index * self.ring.stage_bytes)
+        return self.ring.memory.address(self.ring.data + self.index * self.ring.stage_bytes)
 
     @property
     def full(self) -> Barrier:
-        return Barrier(shared_address(self.ring.full + 8 * self.index))
+        return Barrier(self.ring.memory.address(self.ring.full + 8 * self.index))
 
     @property
     def free(self) -> Barrier:
-        return Barrier(shared_address(self.ring.free + 8 * self.index))
+        return Barrier(self.ring.memory.address(self.ring.free + 8 * self.index))
 
 
 class Cursor:
@@ -112,11 +112,11 @@ class Signal:
     """A lone barrier on which one warp waits, once for each arrival."""
 
     def __init__(self, memory: SharedMemory) -> None:
-        self._offset = memory.barriers(1, 1)
+        self._memory, self._offset = memory, memory.barriers(1, 1)
 
     @property
     def barrier(self) -> Barrier:
-        return Barrier(shared_address(self._offset))
+        return Barrier(self._memory.address(self._offset))
 
     def waiter(self) -> Callable[[], None]:
         parity = Variable(0)

@@ -18,7 +18,7 @@ from build_kernels.device.arguments import ForwardArguments
 from build_kernels.device.memory import element, fetch_add
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.results import Cut
-from build_kernels.device.sequences import Sequence, Walk
+from build_kernels.device.sequences import Sequence, Snapshot, Walk
 from build_kernels.device.threads import (
     WARP,
     across,
@@ -68,7 +68,10 @@ def in_sections(ticket: Int32, slabs: Int32, tiles: Int32, section_tiles: Int32)
 
 
 class Scheduler:
-    """The blocks of a `cluster` count as one. Other warps touch global memory only for work that it has queued."""
+    """The blocks of a `cluster` count as one. Other warps touch global memory only for work that it has queued.
+
+    One that `guesses` starts on its share before the lengths are certain, which takes more registers.
+    """
 
     def __init__(
         self,
@@ -79,18 +82,20 @@ class Scheduler:
         custom: Custom | None = None,
         *,
         cluster: int = 1,
+        guesses: bool = False,
     ) -> None:
         self._block, self._blocks, self._custom = block_index() // cluster, block_count() // cluster, custom
         self._arguments, self._order, self._sequences = arguments, arguments.order, arguments.sequences
-        self._queue, self._cursor = queue, Cursor(queue.ring)
+        self._queue, self._cursor, self._guesses = queue, Cursor(queue.ring), guesses
         self._tile_tokens, self._tile_k = groups * arguments.packing.group_tokens, tile_k
 
     def run(self) -> None:
         sequences = self._sequences
         tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.seqlens_k
-        with when((tables != 0) | (self._order.splits > 1) | bool(self._custom)):
+        guessed = (self._order.team != 0) & (sequences.count <= WARP) & self._guesses
+        with when(((tables != 0) & ~guessed) | (self._order.splits > 1) | bool(self._custom)):
             follow_previous_launch()  # or else the first work can be made ready beforehand
-        either(self._order.team == 0, self._by_tickets, self._by_shares)
+        either(self._order.team == 0, self._by_tickets, self._by_guessed_shares if self._guesses else self._by_shares)
         self._queue.close(self._cursor)
 
     def _by_tickets(self) -> None:
@@ -147,10 +152,21 @@ class Scheduler:
             self._put(unit, keys, begin, minimum(begin + size.value, keys.tiles), partial.value)
         return begin < keys.tiles
 
-    def _by_shares(self) -> None:
+    def _by_guessed_shares(self) -> None:
+        """Works the first share out while the launch before is ending, and again if that changed a length."""
+        stale = Variable(True)
+        with repeat(lambda: stale.value):
+            snapshot = Snapshot(self._sequences)
+            self._by_shares(snapshot)
+            stale.value = ~snapshot.holds()
+
+    def _by_shares(self, snapshot: Snapshot | None = None) -> None:
         """Block `b` has two places for partial rows: `b` to continue a cut unit, and `blocks + b` to begin one."""
-        team, sequences = self._order.team, self._sequences
+        team, sequences = self._order.team, snapshot or self._sequences
         crews, rows = self._arguments.packing.slabs // team, self._arguments.results.partials.piece_rows // team
+
+        def is_current() -> Boolean:
+            return snapshot.holds() if snapshot else Boolean(True)
 
         def all_keys(sequence: Sequence) -> Keys:
             return self._keys(sequence, 0, sequence.queries.length)
@@ -158,7 +174,7 @@ class Scheduler:
         walk = Walk(sequences, lambda s: self._query_tiles(s) * crews * (START_COST + all_keys(s).tiles))
         total = walk.total()
         share = maximum(ceil_div(total - START_COST, self._blocks // team), self._order.least_share)
-        mean = maximum(total // (sequences.batch * crews), 1)
+        mean = maximum(total // (self._sequences.batch * crews), 1)
         even = ceil_div(share, mean) * mean  # cuts nothing if all lengths are equal
         share = where(even - share <= share // SPARE_SHARE, even, share)
         position = Variable(START_COST + self._block // team * share)  # every team pays for its first start alike
@@ -166,21 +182,22 @@ class Scheduler:
         uncut = Variable(True)
         with repeat(lambda: position.value < limit):
             index, start = walk.find(position.value)
-            sequence = sequences[index]
+            sequence = snapshot.shared(index) if snapshot else sequences[index]
             keys = all_keys(sequence)
             number = (position.value - start) // (START_COST + keys.tiles)
             origin = start + number * (START_COST + keys.tiles) + START_COST
             begin, end = maximum(position.value - origin, 0), minimum(limit - origin, keys.tiles)
             unit = self._unit(sequence, number % crews * team + self._block % team, number // crews)
             slot = self._block + where(begin == 0, self._blocks, 0)
-            with when(begin < end):
+            current = is_current()
+            with when((begin < end) & current):
                 self._put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
                 with when((begin == 0) & (end < keys.tiles)):
                     pieces = 1 + ceil_div(keys.tiles - end, share)
                     self._record_cut(self._block, unit, pieces, slot * rows, (self._block + team) * rows)
                     uncut.value = False
-            position.value = origin + keys.tiles
-        with when(uncut.value):
+            position.value = where(current, origin + keys.tiles, limit)
+        with when(uncut.value & is_current()):
             follow_previous_launch()
             Cut(*[0] * 7).write(self._cut_address(self._block))
 

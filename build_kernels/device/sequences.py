@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
-from build_kernels.device.memory import element, load, load_if
-from build_kernels.device.threads import WARP, count_lanes, from_lane, lane_index, running_sum
-from build_kernels.device.tracing import Pointer, Variable, clamp, loop, repeat, when, where
+from build_kernels.device.memory import element, load, load_if, racing
+from build_kernels.device.threads import (
+    WARP,
+    any_lane,
+    count_lanes,
+    follow_previous_launch,
+    from_lane,
+    lane_index,
+    running_sum,
+)
+from build_kernels.device.tracing import Pointer, Registers, Variable, clamp, loop, repeat, when, where
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,13 @@ class Sequence:
     """Its row in tables with one for each sequence."""
     queries: Span
     keys: Span
+
+    @classmethod
+    def of(cls, index: Int32, *spans: Int32) -> Sequence:
+        return cls(index, Span(*spans[:3]), Span(*spans[3:]))
+
+    def words(self) -> list[Int32]:
+        return [self.index, *vars(self.queries).values(), *vars(self.keys).values()]
 
 
 @dataclass(frozen=True)
@@ -68,10 +85,44 @@ class Sequences:
         return Sequence(entry, self.queries.span(index, self.batch), keys)
 
 
+class Snapshot:
+    """Stands in for `Sequences` while the launch before may still be writing their lengths.
+
+    If there are at most 32, each lane reads one, once, and can then index only that one.
+    """
+
+    def __init__(self, sequences: Sequences) -> None:
+        self.count, self._sequences = sequences.count, sequences
+        self._held = self._read()
+
+    def __getitem__(self, index: Int32) -> Sequence:
+        return self._look_up(index, lambda word: word)
+
+    def shared(self, index: Int32) -> Sequence:
+        """Any one sequence, for the whole warp."""
+        return self._look_up(index, lambda word: from_lane(word, index))
+
+    def holds(self) -> Boolean:
+        """Waits for the launch before, and says whether it left the lengths as they were read."""
+        follow_previous_launch()
+        return ~any_lane(reduce(operator.or_, map(operator.ne, self._held, self._read())))
+
+    def _look_up(self, index: Int32, pick: Callable[[Int32], Int32]) -> Sequence:
+        words = Registers(len(self._held), Int32)
+        words.assign(map(pick, self._held))
+        with when(self.count > WARP):
+            words.assign(self._sequences[index].words())
+        return Sequence.of(*words)
+
+    def _read(self) -> list[Int32]:
+        with racing():
+            return self._sequences[where(lane_index() < self.count, lane_index(), 0)].words()
+
+
 class Walk:
     """Lays the sequences end to end, each `size` long, and finds positions in them. A warp sizes 32 at a time."""
 
-    def __init__(self, sequences: Sequences, size: Callable[[Sequence], Int32]) -> None:
+    def __init__(self, sequences: Sequences | Snapshot, size: Callable[[Sequence], Int32]) -> None:
         self._sequences = sequences
         self._size = size
         self._first = Variable(-WARP)

@@ -16,9 +16,8 @@ LINE = 128
 
 TILE_ALIGNMENT = 8 * LINE
 
-
-def shared_address(offset: Value) -> Int32:
-    return cute.arch.get_dyn_smem(Int8, alignment=TILE_ALIGNMENT).toint() + offset
+START = 1024
+"""Where a block's shared memory starts, after the system's part, unless it is in a cluster."""
 
 
 def publish_to_async_units() -> None:
@@ -70,8 +69,8 @@ class Tile:
 class SharedMemory:
     """Hands out offsets before tracing. Barriers and other small things share the first kilobyte."""
 
-    def __init__(self) -> None:
-        self.bytes = TILE_ALIGNMENT
+    def __init__(self, *, may_cluster: bool = False) -> None:
+        self.bytes, self._may_cluster = TILE_ALIGNMENT, may_cluster
         self._small_bytes = 0
         self._barriers: list[tuple[int, int]] = []
 
@@ -85,6 +84,13 @@ class SharedMemory:
             self.bytes += size + -size % TILE_ALIGNMENT
         return offset
 
+    def address(self, offset: Value) -> Int32:
+        """Given the symbol, the assembler reads the block's rank in its cluster anew in every loop, which is slow.
+
+        The constant is hidden from the compiler, which would fold it into addresses that then take more registers.
+        """
+        return (_symbol() if self._may_cluster else ptx(f"mov.b32 $0, {START};", out=Int32, pure=True)) + offset
+
     def barriers(self, count: int, arrivals: int) -> int:
         first = self.reserve(8 * count)
         self._barriers += [(first + 8 * i, arrivals) for i in range(count)]
@@ -94,6 +100,10 @@ class SharedMemory:
         """Every thread calls this before it uses a barrier."""
         with when(thread_index() == 0):
             for offset, arrivals in self._barriers:
-                ptx("mbarrier.init.shared::cta.b64 [$0], $1;", shared_address(offset), arrivals)
+                ptx("mbarrier.init.shared::cta.b64 [$0], $1;", _symbol() + offset, arrivals)
             ptx("fence.mbarrier_init.release.cluster;")
         sync_block()
+
+
+def _symbol() -> Int32:
+    return cute.arch.get_dyn_smem(Int8, alignment=TILE_ALIGNMENT).toint()

@@ -57,9 +57,12 @@ class Total:
 
 
 class Softmax:
-    """The state of one thread's `rows`, each spread over `lanes` lanes. `emit` takes a tile's unnormalised weights."""
+    """The state of one thread's `rows`, each spread over `lanes` lanes.
 
-    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], None]) -> None:
+    `emit` takes a tile's unnormalised weights. If it has a cheaper way to each row's sum, it returns the sums.
+    """
+
+    def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], Sequence[Float32] | None]) -> None:
         self._scores, self._rows, self._lanes, self._emit = scores, range(rows), lanes, emit
         self._scale = Variable(0.0)
         self._reference, self._offset, self._limit, self._total, self._sum = (Registers(rows) for _ in range(5))
@@ -122,5 +125,5 @@ class Softmax:
     def _weigh(self) -> None:
         scale, offsets = self._scale.value, list(self._offset)
         weights = [[exp2(fma(score, scale, offsets[r])) for score in row] for r, row in enumerate(self._scores.read())]
-        self._sum.assign(fold(operator.add, row) for row in weights)
-        self._emit(weights)
+        sums = [fold(operator.add, row) for row in weights]
+        self._sum.assign(self._emit(weights) or sums)

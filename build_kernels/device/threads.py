@@ -101,10 +101,15 @@ def sync_block() -> None:
     ptx("bar.sync 0;")
 
 
-def follow_previous_launch() -> None:
-    """Waits for the stream's earlier work, then lets the next launch begin its own set-up."""
-    ptx("griddepcontrol.wait;")
+def admit_next_launch() -> None:
+    """Lets the stream's next launch begin its set-up, as soon as an SM has room for it."""
     ptx("griddepcontrol.launch_dependents;")
+
+
+def follow_previous_launch() -> None:
+    """Waits for the stream's earlier work, then admits the next launch."""
+    ptx("griddepcontrol.wait;")
+    admit_next_launch()
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,6 @@ from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_uni
 from build_kernels.device.threads import WARP, WARPGROUP, sync_warp, thread_index
 from build_kernels.device.tracing import ptx
 
-BATCH = 4
-"""Loads in flight for each thread."""
-
 
 class Widener:
     def __init__(self, memory: SharedMemory, source: CacheLoader, dtype: str, stages: int, readers: int) -> None:
@@ -24,13 +21,13 @@ class Widener:
         self.tile = replace(source.tile, dtype=dtype)
         self.ring = Ring(memory, stages, self.tile.bytes, readers=readers, writers=WARPGROUP // WARP)
 
-    def stepper(self) -> Callable[[], None]:
-        """A function that passes on one tile each time it is called."""
+    def stepper(self, registers: int) -> Callable[[], None]:
+        """A function that passes on one tile each time it is called. More `registers` keep more loads in flight."""
         reader, writer = Cursor(self._source.ring), Cursor(self.ring)
 
         def step() -> None:
             narrow, wide = reader.next_full(), writer.next_free()
-            _widen_tile(self._source.tile.at(narrow.address), self.tile.at(wide.address))
+            _widen_tile(self._source.tile.at(narrow.address), self.tile.at(wide.address), 4 if registers >= 40 else 2)
             publish_to_async_units()
             sync_warp()
             wide.full.arrive()
@@ -39,7 +36,7 @@ class Widener:
         return step
 
 
-def _widen_tile(narrow: Tile, wide: Tile) -> None:
+def _widen_tile(narrow: Tile, wide: Tile, batch: int) -> None:
     """Neighbouring lanes take the same chunk of neighbouring rows, which the swizzle spreads over all banks."""
     chunks = 4 if narrow.columns % narrow.panel_columns else 8
     rows = WARPGROUP // chunks
@@ -49,8 +46,8 @@ def _widen_tile(narrow: Tile, wide: Tile) -> None:
         source = narrow.chunk(row, first % 8 + chunk, first // 8)
         targets = [wide.chunk(row, 2 * (chunk & 3) + half, first // 4 + (chunk >> 2)) for half in (0, 1)]
         moves += [(source + skip, [t + skip for t in targets]) for skip in range(0, narrow.panel_bytes, rows * 128)]
-    for i in range(0, len(moves), BATCH):
-        loaded = [(load_words(source, 4), targets) for source, targets in moves[i : i + BATCH]]
+    for i in range(0, len(moves), batch):
+        loaded = [(load_words(source, 4), targets) for source, targets in moves[i : i + batch]]
         for words, targets in loaded:
             for half, target in enumerate(targets):
                 store(target, [pair for word in words[2 * half : 2 * half + 2] for pair in _widen(word, wide.dtype)])

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from cutlass import Int32
+from cutlass import Float32, Int32
 
 from build_kernels.device.arguments import ForwardArguments
 from build_kernels.device.loaders import CacheLoader, QueryLoader
@@ -26,7 +26,7 @@ from build_kernels.device.schedule import Scheduler
 from build_kernels.device.scorer import Scorer
 from build_kernels.device.scores import Held
 from build_kernels.device.shared import SharedMemory, Tile
-from build_kernels.device.softmax import Softmax
+from build_kernels.device.softmax import Rows, Softmax
 from build_kernels.device.threads import WARPGROUP, Role, run_roles
 from build_kernels.device.tracing import Value, Variable, either, loop, repeat, when
 from build_kernels.device.variants import Custom
@@ -34,7 +34,7 @@ from build_kernels.device.widen import Widener
 from build_kernels.device.work import Queue, Work
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.tuning import EAGER, OVERLAPPED, PAIRED, ForwardTuning
-from build_kernels.limits import forward_types
+from build_kernels.limits import FP8, forward_types
 from fmha_runtime.manifest import Spec
 
 
@@ -73,8 +73,9 @@ class Kernel:
 
     def run(self, arguments: ForwardArguments, custom: Custom | None = None) -> None:
         self.memory.initialise()
+        guesses = self.spec.kind == "decode"
         feeders = [
-            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k, custom).run(),
+            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k, custom, guesses=guesses).run(),
             lambda: self.q_loader.run(self.queue, arguments.q, arguments.packing),
             lambda: self.k_loader.run(self.queue, arguments.k, arguments.cache, paces=True),
         ]
@@ -86,7 +87,7 @@ class Kernel:
         run_roles(roles, lambda group: Group(self, arguments, custom, group).run(), self.groups)
 
     def _widen(self) -> None:
-        steps = [widener.stepper() for widener in self.wideners]
+        steps = [widener.stepper(self.tuning.helper_registers) for widener in self.wideners]
         for _, tiles in self.queue:
             for _ in loop(0, tiles):
                 for step in steps:
@@ -115,7 +116,7 @@ class Group:
         places = [arguments.packing.place(row_group, row) for row in wgmma.thread_rows()]
         held = Held(self.scores, places, wgmma.thread_columns())
         self.scorer = Scorer(held, spec, arguments, custom, row_group, kernel.tile_k)
-        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.new_weights.write)
+        self.softmax = Softmax(self.scores, len(places), wgmma.ROW_LANES, self.take_weights)
         first_column = self.slice * self.output.columns
         self.writer = Writer(arguments.results, arguments.sinks, kernel.types.out, places, held.columns, first_column)
 
@@ -127,11 +128,23 @@ class Group:
             self.first_softmax(later=0)
             self.keep_weights()
         with repeat(lambda: tiles.value > 0):
-            for tile in loop(1, tiles.value):
-                self.step(tile)
+            self.later_steps(tiles.value)
             finish = partial(self.finish, self.queue.latest, tiles.value > 1)
             tiles.value = self.kernel.queue.take(self.queue)
             either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
+
+    def later_steps(self, tiles: Int32) -> None:
+        """Two fragments of weights swap roles from step to step, which saves copying one to the other."""
+        swaps = self.new_weights is not self.weights
+        for tile in loop(1, tiles, 1 + swaps):
+            self.step(tile)
+            if swaps:
+                either(tile + 1 < tiles, partial(self.swapped_step, tile + 1), self.keep_weights)
+
+    def swapped_step(self, tile: Value) -> None:
+        self.weights, self.new_weights = self.new_weights, self.weights
+        self.step(tile)
+        self.weights, self.new_weights = self.new_weights, self.weights
 
     def step(self, tile: Value) -> None:
         self.start_products(tile > 1, self.start_scores)
@@ -141,7 +154,6 @@ class Group:
         self.softmax.update(self.rescale)
         if self.order == OVERLAPPED:
             self.await_output(later=0)
-        self.keep_weights()
 
     def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
         """The last product of one piece of work and, if there is `more`, the first tile of the next."""
@@ -191,6 +203,11 @@ class Group:
         scale = self.scorer.begin(self.work())
         self.await_scores(0, later)
         self.softmax.begin(scale)
+
+    def take_weights(self, rows: Rows) -> list[Float32] | None:
+        """Sums in float16 take half the instructions. Their error is far below that of fp8 inputs."""
+        self.new_weights.write(rows)
+        return self.new_weights.row_sums() if self.kernel.spec.dtype == FP8 else None
 
     def rescale(self, factors: Sequence[Value]) -> None:
         if self.order == OVERLAPPED:

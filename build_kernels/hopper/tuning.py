@@ -14,8 +14,12 @@ from build_kernels.limits import (
     tile_bytes,
 )
 from fmha_runtime.manifest import Spec
+from fmha_runtime.problem import ITEM_BYTES
 
 MLA = (576, 512)
+
+IN_FLIGHT_BYTES = 96 << 10
+"""Of the cache, for each SM in decode. More makes memory less efficient, and less leaves it waiting for small pages."""
 
 PAIRED = "paired"
 """P V, then Q K. Warpgroups take turns, so that one's softmax falls under the others' products."""
@@ -95,9 +99,13 @@ def prefill(spec: Spec) -> ForwardTuning:
 
 
 def decode(spec: Spec) -> ForwardTuning:
-    """As many bytes in flight as fit."""
     dim = max(spec.head_dim, spec.value_dim)
     order = EAGER if dim > 256 else PAIRED if spec.variant else OVERLAPPED
-    tuning = ForwardTuning(64, 128 if dim <= 128 else 64, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64))
-    deepest = (replace(tuning, stages=stages) for stages in range(6, 2, -1))
+    item, registers = ITEM_BYTES[spec.kv_dtype], 40 if dim > 256 else 56
+    tile_k = 128 if dim * item <= 128 else 64
+    tuning = ForwardTuning(
+        64, tile_k, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=registers
+    )
+    wanted = -(-IN_FLIGHT_BYTES // (tile_k * max(spec.head_dim + spec.value_dim, 64) * item))
+    deepest = (replace(tuning, stages=stages) for stages in range(min(wanted, 6), 2, -1))
     return next((deep for deep in deepest if deep.shared_bytes(spec) <= SHARED_BYTES), tuning)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32
 
-from build_kernels.device.arithmetic import PTX_TYPES, pack
+from build_kernels.device.arithmetic import PTX_TYPES, add_halves, fold, pack, unpack
 from build_kernels.device.masks import Columns
 from build_kernels.device.shared import LINE, Tile
 from build_kernels.device.softmax import Rows
@@ -75,6 +76,11 @@ class Fragment(Registers):
     def write(self, rows: Rows) -> None:
         """Rounds values that lie as in an accumulator."""
         self.assign(pack(_interleave(rows), self.dtype))
+
+    def row_sums(self) -> list[Float32]:
+        """This thread's part of each row's sum, added two at a time in float16."""
+        pairs = [fold(add_halves, words, len(words)) for words in (list(self)[0::2], list(self)[1::2])]
+        return [fold(operator.add, unpack([pair], self.dtype)) for pair in pairs]
 
     @staticmethod
     def place(first_row: Value) -> Int32:

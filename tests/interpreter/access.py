@@ -84,6 +84,20 @@ def _load_items(site, ordered, space, kind):
     return load
 
 
+@decodes(r"ld\.relaxed\.gpu\.global\.L1::no_allocate\.b32")
+def _racing_load(site):
+    """It may come before griddepcontrol.wait. Every other block then finds what the launch before has yet to write."""
+    target, pointer = site.target(*vector(site.operands[0]), "b32"), site.pointer(site.operands[1])
+
+    def load(warp, lanes):
+        memory, addresses = warp.block.launch.memory, pointer.get(warp, lanes).tolist()
+        words = np.array([memory.view(address, 4).view(np.uint32)[0] for address in addresses])
+        is_stale = warp.block.overlaps_predecessor and warp.block.index[0] % 2
+        target.put(warp, lanes, words * 7 // 8 + 5 if is_stale else words)
+
+    return load
+
+
 @decodes(rf"st{_ORDER}{_SPACE}{_ITEMS}")
 def _store_items(site, _ordered, space, kind):
     pointer, sources = site.pointer(site.operands[0]), [site.source(item, kind) for item in vector(site.operands[1])]

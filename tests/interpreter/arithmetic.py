@@ -113,12 +113,12 @@ def _float(site, name, flushes):
     return site.lanewise(flushing if flushes else _FLOAT_FUNCTIONS[name], *["f32"] * len(site.operands))
 
 
-@decodes(r"mul\.rn\.bf16x2")
-def _multiply_halves(site):
-    def multiply(a, b):
-        return floats.pack("bf16", *np.multiply(floats.unpack("bf16", a), floats.unpack("bf16", b)))
+@decodes(r"(add|mul)\.rn\.(b?f16)x2")
+def _half_pair(site, name, kind):
+    def paired(*sources):
+        return floats.pack(kind, *_FLOAT_FUNCTIONS[name](*(floats.unpack(kind, source) for source in sources)))
 
-    return site.lanewise(multiply, "b32", "b32", "b32")
+    return site.lanewise(paired, "b32", "b32", "b32")
 
 
 @decodes(r"(mul|sub)\.f32x2")

@@ -1,14 +1,17 @@
 """Few queries over long caches: the decode path, splits, workspace and batch invariance."""
 
+import ctypes
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import fmha_runtime as fmha
+from fmha_runtime import driver
 from tests.kernels.arrays import allocate, lay_out
 from tests.kernels.case import Case
-from tests.kernels.checker import call, cases, check, gpu, memcheck, plan, run
+from tests.kernels.checker import call, cases, check, gpu, memcheck, plan, run, split
+from tests.kernels.mirror import Mirror
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -84,6 +87,39 @@ def test_rows_that_no_sequence_owns_are_zero_in_an_output_that_the_call_allocate
     assert out[2:5].any(-1).all()
     assert not out[:2].any()
     assert not out[5:].any()
+
+
+LATE_WRITER = b""".version 8.0
+.target sm_90
+.address_size 64
+.visible .entry write(.param .u64 place, .param .u32 value) {
+    .reg .b64 place64; .reg .b32 word;
+    griddepcontrol.launch_dependents;
+    nanosleep.u32 1000000; nanosleep.u32 1000000; nanosleep.u32 1000000; nanosleep.u32 1000000;
+    ld.param.u64 place64, [place]; ld.param.u32 word, [value]; st.global.u32 [place64], word;
+    ret;
+}\0"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 32, 33])
+@pytest.mark.parametrize("stale", [0, 700, 3000])
+def test_a_length_that_the_launch_before_writes_late(batch, stale):
+    """That launch admits ours at once, so ours finds a stale length if it looks too soon."""
+    case = Case(1, (1500, *[90] * (batch - 1)), heads=4, dim=128, capacity=3000)
+    expected = check(case)
+    arguments, places = lay_out(case, case.sequences())
+    arguments["seqlens_k"][0] = stale
+    mirror = Mirror()
+    placed = mirror.place_all(arguments)
+    planned = fmha.plan(**placed)
+    values = (placed["seqlens_k"].address, 1500), (ctypes.c_uint64, ctypes.c_uint32)
+    with driver.device().current():
+        workspace = fmha.DeviceArray.empty((planned.workspace_bytes,), "uint8")
+        write = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", LATE_WRITER), b"write")
+        driver.call("cuLaunchKernel", write, 1, 1, 1, 1, 1, 1, 0, 0, values, 0)
+        planned.run(workspace=workspace.address)
+    assert split(placed["out"].numpy(), placed["lse"].numpy(), places) == expected
 
 
 def workspace_bytes(case):

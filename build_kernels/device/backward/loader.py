@@ -11,7 +11,7 @@ from build_kernels.device.backward.arguments import PassArguments
 from build_kernels.device.backward.schedule import Geometry, Scheduler, Step, Work
 from build_kernels.device.backward.workspace import has_ranges, statistics_of
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal, Stage
-from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units, shared_address
+from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import elected, sync_warp
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import Pointer, ptx, when, where
@@ -40,7 +40,7 @@ class Statistics:
         self._data = memory.reserve(feed.ring.stages * self._stage_bytes)
 
     def address(self, stage: Stage) -> Int32:
-        return shared_address(self._data + stage.index * self._stage_bytes)
+        return stage.ring.memory.address(self._data + stage.index * self._stage_bytes)
 
     def fetch(self, stage: Stage, sources: Sequence[Pointer], barrier: Barrier) -> None:
         copy = (

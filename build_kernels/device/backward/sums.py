@@ -11,6 +11,7 @@ columns of two rows; a swizzle keeps the warpgroup's stores off each other's ban
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
@@ -21,7 +22,7 @@ from build_kernels.device.backward.schedule import Geometry, Step, Work, each_wo
 from build_kernels.device.backward.workspace import Ledger
 from build_kernels.device.memory import element, load_words, store
 from build_kernels.device.pipeline import Cursor, Ring
-from build_kernels.device.shared import SharedMemory, publish_to_async_units, shared_address
+from build_kernels.device.shared import SharedMemory, publish_to_async_units
 from build_kernels.device.threads import (
     WARP,
     block_count,
@@ -118,18 +119,19 @@ class Finisher:
     """A block finishes every `block_count`-th part. Its other warps join in when their own work is done."""
 
     def __init__(self, memory: SharedMemory, tile_q: int, dtype: str) -> None:
-        self._taken, self._stacked, self._dtype = memory.reserve(4), tile_q > SIDE, dtype
+        self._taken = partial(memory.address, memory.reserve(4))
+        self._stacked, self._dtype = tile_q > SIDE, dtype
 
     def initialise(self) -> None:
         with when(thread_index() == 0):
-            store(shared_address(self._taken), [0])
+            store(self._taken(), [0])
 
     def run(self, arguments: Any) -> None:
         number = Variable(0)
 
         def more() -> Boolean:
             with when(lane_index() == 0):
-                number.value = ptx("atom.shared.add.s32 $0, [$1], 1;", shared_address(self._taken), out=Int32)
+                number.value = ptx("atom.shared.add.s32 $0, [$1], 1;", self._taken(), out=Int32)
             number.value = from_lane(number.value, 0) * block_count() + block_index()
             return number.value < PARTS * arguments.shape.workspace.tiles * arguments.shape.heads
 

@@ -75,3 +75,10 @@ def test_tensor_maps_with_the_wrong_swizzle_are_caught(monkeypatch):
     monkeypatch.setattr(tensor_map, "encode", lambda *arguments: encode(*arguments[:-1], 0))
     with Driver().installed(), pytest.raises(WRONG_ANSWER, match="sequence 0"):
         check(CASE)
+
+
+def test_a_guess_at_the_lengths_that_is_never_checked_is_caught(monkeypatch):
+    comparison = r"(?s)(no_allocate(?:(?!no_allocate|vote).)*)vote\.sync\.any\.pred (%p\d+),[^;]*;"
+    plant(monkeypatch, lambda text: re.sub(comparison, r"\1 mov.pred \2, 0;", text) + "\n" * ("fmha_combine" in text))
+    with Driver().installed(), pytest.raises(WRONG_ANSWER, match="sequence"):
+        check(Case(1, (900, 130), dim=128, capacity=1000))
