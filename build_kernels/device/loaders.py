@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cutlass import Int32, Int64
 
 from build_kernels.device.arguments import Cache
-from build_kernels.device.memory import element, load
+from build_kernels.device.memory import element, load, racing
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal
 from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import WARP, elected, from_lane, lane_index, sync_warp
@@ -17,6 +19,9 @@ from build_kernels.device.work import Packing, Queue, Work
 
 NO_PAGE = -1
 """Out of bounds, so TMA gives zeros."""
+
+LEAST_PREFETCHED_ROWS = 16
+"""Prefetching smaller pages would hold up the work."""
 
 
 class QueryLoader:
@@ -86,24 +91,42 @@ def fetch(
     tile: Tile, source: TensorMap, cache: Cache, work: Work, first_key: Int32, barrier: Barrier, page: Value = None
 ) -> None:
     """`page` is this lane's first, if it has been looked up."""
+    barrier.expect(tile.bytes)
+    _each_box(cache, work, first_key, tile.rows, lambda place, row: source.load(tile, place, barrier, row), page)
+
+
+def prefetch(sources: Sequence[tuple[TensorMap, Tile]], cache: Cache, work: Work) -> None:
+    """Brings the work's first tile from each source into L2. That is coherent, so the launch before may still write."""
+
+    def copy(place: Any, _row: Value) -> None:
+        for source, tile in sources:
+            source.prefetch(tile, place)
+
+    with when((cache.page_table == 0) | (cache.copy_rows >= LEAST_PREFETCHED_ROWS)), racing():
+        _each_box(cache, work, work.first_key, sources[0][1].rows, copy)
+
+
+def _each_box(
+    cache: Cache, work: Work, first_key: Int32, rows: int, copy: Callable[[Any, Value], None], page: Value = None
+) -> None:
+    """One lane calls `copy` with each box's place in the cache and its row in the tile."""
 
     def contiguous() -> None:
         with when(elected()):
-            source.load(tile, (work.kv_head, work.k_row + first_key, work.k_batch), barrier)
+            copy((work.kv_head, work.k_row + first_key, work.k_batch), 0)
 
     def paged() -> None:
-        mine = Variable(_first_page(cache, work, first_key, tile.rows) if page is None else page)
+        mine = Variable(_first_page(cache, work, first_key, rows) if page is None else page)
         lane = Variable(0)
-        for row in loop(0, tile.rows, cache.copy_rows):
+        for row in loop(0, rows, cache.copy_rows):
             with when(lane.value == WARP, rare=True):
-                mine.value = _page(cache, work, first_key, row + lane_index() * cache.copy_rows, tile.rows)
+                mine.value = _page(cache, work, first_key, row + lane_index() * cache.copy_rows, rows)
                 lane.value = 0
             place = work.kv_head, cache.page_size.remainder(first_key + row), from_lane(mine.value, lane.value)
             with when(elected()):
-                source.load(tile, place, barrier, row)
+                copy(place, row)
             lane.value += 1
 
-    barrier.expect(tile.bytes)
     either(cache.page_table == 0, contiguous, paged)
 
 

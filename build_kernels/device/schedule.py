@@ -10,7 +10,8 @@ cutting tiles of queries where it must. The blocks of a team read the same keys 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Int32
 
@@ -70,7 +71,8 @@ def in_sections(ticket: Int32, slabs: Int32, tiles: Int32, section_tiles: Int32)
 class Scheduler:
     """The blocks of a `cluster` count as one. Other warps touch global memory only for work that it has queued.
 
-    One that `guesses` starts on its share before the lengths are certain, which takes more registers.
+    Given `prefetch`, it gets ahead of the launch before: it works its share out from lengths that it checks later, and
+    prefetches for its first work. That takes more registers.
     """
 
     def __init__(
@@ -82,20 +84,21 @@ class Scheduler:
         custom: Custom | None = None,
         *,
         cluster: int = 1,
-        guesses: bool = False,
+        prefetch: Callable[[Work], None] | None = None,
     ) -> None:
         self._block, self._blocks, self._custom = block_index() // cluster, block_count() // cluster, custom
         self._arguments, self._order, self._sequences = arguments, arguments.order, arguments.sequences
-        self._queue, self._cursor, self._guesses = queue, Cursor(queue.ring), guesses
+        self._queue, self._cursor = queue, Cursor(queue.ring)
+        self._prefetch, self._is_first = prefetch, Variable(True)
         self._tile_tokens, self._tile_k = groups * arguments.packing.group_tokens, tile_k
 
     def run(self) -> None:
         sequences = self._sequences
         tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.seqlens_k
-        guessed = (self._order.team != 0) & (sequences.count <= WARP) & self._guesses
+        guessed = (self._order.team != 0) & (sequences.count <= WARP) & bool(self._prefetch)
         with when(((tables != 0) & ~guessed) | (self._order.splits > 1) | bool(self._custom)):
             follow_previous_launch()  # or else the first work can be made ready beforehand
-        either(self._order.team == 0, self._by_tickets, self._by_guessed_shares if self._guesses else self._by_shares)
+        either(self._order.team == 0, self._by_tickets, self._by_guessed_shares if self._prefetch else self._by_shares)
         self._queue.close(self._cursor)
 
     def _by_tickets(self) -> None:
@@ -149,6 +152,7 @@ class Scheduler:
                 self._record_cut(ticket, unit, ceil_div(keys.tiles, size.value), first, first + partials.piece_rows)
         begin = piece * size.value
         with when(begin < keys.tiles):
+            self._look_ahead(unit, keys, begin)
             self._put(unit, keys, begin, minimum(begin + size.value, keys.tiles), partial.value)
         return begin < keys.tiles
 
@@ -189,6 +193,7 @@ class Scheduler:
             begin, end = maximum(position.value - origin, 0), minimum(limit - origin, keys.tiles)
             unit = self._unit(sequence, number % crews * team + self._block % team, number // crews)
             slot = self._block + where(begin == 0, self._blocks, 0)
+            self._look_ahead(unit, keys, begin)
             current = is_current()
             with when((begin < end) & current):
                 self._put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
@@ -239,15 +244,29 @@ class Scheduler:
         count = window.end(diagonal + tokens - 1, length if end is None else minimum(end, length)) - first.value
         return Keys(first.value, maximum(ceil_div(count, self._tile_k), 1), where(count > 0, length, 0))
 
+    def _look_ahead(self, unit: Unit, keys: Keys, begin: Int32) -> None:
+        if self._prefetch:
+            with when(self._is_first.value):
+                self._prefetch(self._work(unit, keys, begin, begin + 1, -1))
+            self._is_first.value = False
+
     def _put(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Int32) -> None:
-        packing, scoring, sequence = self._arguments.packing, self._arguments.scoring, unit.sequence
-        kv_head = unit.slab // packing.slabs_per_kv_head
+        scoring, kv_head = self._arguments.scoring, self._kv_head(unit)
         follow_previous_launch()
         q_descale, k_descale, v_descale = (
-            table.get(sequence.index, kv_head, 1.0)
+            table.get(unit.sequence.index, kv_head, 1.0)
             for table in (scoring.q_descale, scoring.k_descale, scoring.v_descale)
         )
-        work = Work(
+        work = self._work(unit, keys, begin, end, partial)
+        self._queue.put(self._cursor, replace(work, scale=work.scale * q_descale * k_descale, value_scale=v_descale))
+
+    def _kv_head(self, unit: Unit) -> Int32:
+        return unit.slab // self._arguments.packing.slabs_per_kv_head
+
+    def _work(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Value) -> Work:
+        """Without its descales."""
+        packing, sequence = self._arguments.packing, unit.sequence
+        return Work(
             tiles=end - begin,
             first_key=keys.first + begin * self._tile_k,
             length=keys.length,
@@ -260,13 +279,12 @@ class Scheduler:
             q_row=sequence.queries.start + unit.position,
             k_batch=sequence.keys.batch,
             k_row=sequence.keys.start,
-            kv_head=kv_head,
+            kv_head=self._kv_head(unit),
             partial=partial,
             has_sink=where(begin == 0, 1, 0),
-            scale=scoring.scale * q_descale * k_descale,
-            value_scale=v_descale,
+            scale=self._arguments.scoring.scale,
+            value_scale=1.0,
         )
-        self._queue.put(self._cursor, work)
 
     def _cut_address(self, index: Int32) -> Value:
         return element(self._arguments.results.partials.cuts, index, Cut.size())

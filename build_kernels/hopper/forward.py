@@ -19,7 +19,7 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from build_kernels.device.arguments import ForwardArguments
-from build_kernels.device.loaders import CacheLoader, QueryLoader
+from build_kernels.device.loaders import CacheLoader, QueryLoader, prefetch
 from build_kernels.device.pipeline import Cursor, Stage, Turns
 from build_kernels.device.results import Writer
 from build_kernels.device.schedule import Scheduler
@@ -73,9 +73,10 @@ class Kernel:
 
     def run(self, arguments: ForwardArguments, custom: Custom | None = None) -> None:
         self.memory.initialise()
-        guesses = self.spec.kind == "decode"
+        caches = [(arguments.k, self.k_loader.tile)] + [(arguments.v, self.v_loader.tile)] * (self.slices == 1)
+        ahead = partial(prefetch, caches, arguments.cache) if self.spec.kind == "decode" else None
         feeders = [
-            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k, custom, guesses=guesses).run(),
+            lambda: Scheduler(arguments, self.queue, self.row_groups, self.tile_k, custom, prefetch=ahead).run(),
             lambda: self.q_loader.run(self.queue, arguments.q, arguments.packing),
             lambda: self.k_loader.run(self.queue, arguments.k, arguments.cache, paces=True),
         ]

@@ -85,7 +85,9 @@ def prefill(spec: Spec) -> ForwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
     if spec.kv_dtype == FP8:
         tile_k = 128 if dim <= (128 if spec.dtype == FP8 else 64) else 64 if dim <= 128 or spec.dtype == FP8 else 32
-        tuning = ForwardTuning(128, tile_k, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=32)
+        tuning = ForwardTuning(
+            128, tile_k, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=32 if dim > 64 else 40
+        )
         if spec.variant:
             return replace(tuning, order=PAIRED, helper_registers=40)
         return replace(tuning, stages=3, wide_stages=3) if dim > 128 and spec.dtype == FP8 else tuning
