@@ -48,7 +48,7 @@ class Kernel:
 
     def __init__(self, spec: Spec, tuning: BlackwellTuning) -> None:
         self.spec, self.tuning = spec, tuning
-        self.memory = memory = SharedMemory(may_cluster=True)
+        self.memory = memory = SharedMemory()
         self.buffers = buffers = Buffers(memory, spec, tuning)
         self.threads, self.cluster = WARPGROUP * (2 + buffers.groups), tuning.cluster
         self.tile_q, self.tile_k = ROWS * buffers.groups * self.cluster, tuning.tile_k

@@ -69,8 +69,8 @@ class Tile:
 class SharedMemory:
     """Hands out offsets before tracing. Barriers and other small things share the first kilobyte."""
 
-    def __init__(self, *, may_cluster: bool = False) -> None:
-        self.bytes, self._may_cluster = TILE_ALIGNMENT, may_cluster
+    def __init__(self, *, constant_start: bool = False) -> None:
+        self.bytes, self._constant_start = TILE_ALIGNMENT, constant_start
         self._small_bytes = 0
         self._barriers: list[tuple[int, int]] = []
 
@@ -85,11 +85,11 @@ class SharedMemory:
         return offset
 
     def address(self, offset: Value) -> Int32:
-        """Given the symbol, the assembler reads the block's rank in its cluster anew in every loop, which is slow.
+        """Without a `constant_start`, the assembler reads the block's rank in its cluster anew in every loop.
 
         The constant is hidden from the compiler, which would fold it into addresses that then take more registers.
         """
-        return (_symbol() if self._may_cluster else ptx(f"mov.b32 $0, {START};", out=Int32, pure=True)) + offset
+        return (ptx(f"mov.b32 $0, {START};", out=Int32, pure=True) if self._constant_start else _symbol()) + offset
 
     def barriers(self, count: int, arrivals: int) -> int:
         first = self.reserve(8 * count)

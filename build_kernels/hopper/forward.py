@@ -48,7 +48,7 @@ class Kernel:
         self.slices = tuning.slices(spec)
         self.groups = self.row_groups * self.slices
         self.tile_q, self.tile_k = tuning.tile_q, tuning.tile_k
-        self.memory = memory = SharedMemory()
+        self.memory = memory = SharedMemory(constant_start=not spec.variant)  # with it, variants spill
         self.wideners: list[Widener] = []
         query_tile = Tile(wgmma.ROWS, spec.head_dim, spec.dtype)
         self.q_loader = QueryLoader(memory, query_tile, tuning.q_stages, self.row_groups, readers=4 * self.slices)

@@ -108,6 +108,8 @@ def decode(spec: Spec) -> ForwardTuning:
     tuning = ForwardTuning(
         64, tile_k, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=registers
     )
-    wanted = -(-IN_FLIGHT_BYTES // (tile_k * max(spec.head_dim + spec.value_dim, 64) * item))
-    deepest = (replace(tuning, stages=stages) for stages in range(min(wanted, 6), 2, -1))
+    if dim * item < 128:  # heads share lines of L2, and a block that runs far ahead has them fetched twice
+        return tuning
+    wanted = -(-IN_FLIGHT_BYTES // (tile_k * (spec.head_dim + spec.value_dim) * item))
+    deepest = (replace(tuning, stages=stages) for stages in range(wanted, 2, -1))
     return next((deep for deep in deepest if deep.shared_bytes(spec) <= SHARED_BYTES), tuning)
