@@ -32,6 +32,8 @@ class Cell:
     """One of the examples, which must have been built."""
     modes: tuple[str, ...] = ()
     """Other ways of ours to run the cell, timed beside the default."""
+    spaced: bool = False
+    """A tiny torch kernel comes before each call, and is timed with it. No call can then overlap the one before."""
     sustained_seconds: float | None = None
     """Run each contender once for this long, in place of short bursts."""
 
@@ -86,6 +88,7 @@ def _mla(batch: int, keys: int) -> Cell:
     return replace(cell, modes=("paged16", "paged64"))
 
 
+_EVEN = [_decode(1, 8192), _decode(1, 131072), _decode(16, 4096), _decode(64, 8192), _decode(256, 1024)]
 _PACKED = Cell("32/8 d128 packed", tuple(9000 // rank for rank in range(1, 21)), 32, 8, 128, 128, causal=True)
 _WINDOWED = Cell("64/8 d64 window", (8192,) * 4, 64, 8, 64, 64, causal=True, window=128)
 _SKEWED = replace(_decode(1, 1), name="decode skewed", lengths=(65536, *(256 + i * 997 % 3840 for i in range(31))))
@@ -99,7 +102,8 @@ SUITES: dict[str, list[Cell]] = {
         Cell("24 d128 full 4429", (4429,) * 4, 24, 24, 128, 128),
     ],
     "fp8": [replace(cell, dtype="float8_e4m3fn") for cell in _grid((128, 256))],
-    "decode": [_decode(1, 8192), _decode(1, 131072), _decode(16, 4096), _decode(64, 8192), _decode(256, 1024), _SKEWED],
+    "decode": [*_EVEN, _SKEWED],
+    "spaced": [replace(cell, spaced=True) for cell in _EVEN],
     "mla": [_mla(16, 32768), _mla(128, 4096)],
     "backward": [replace(cell, phase="backward", modes=("deterministic",)) for cell in _grid((64, 128, 256))],
     "paged": [

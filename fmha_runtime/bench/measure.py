@@ -61,7 +61,14 @@ def _enter(contender: Contender, sets: list[Inputs], laps: int) -> Call | str:
     except Exception as error:
         torch.cuda.synchronize()  # A fault, unlike a refusal, is raised again here, and ends this process.
         return summarize(error)
+    if sets[0].cell.spaced:
+        calls = [partial(_after_a_kernel, torch.ones(4096, device=DEVICE).neg_(), call) for call in calls]
     return timing.captured(calls * laps) if sets[0].cell.phase == "decode" else calls[0]
+
+
+def _after_a_kernel(scratch: Tensor, call: Call) -> Sequence[Tensor]:
+    scratch.neg_()
+    return call()
 
 
 def _judge(result: Result, outputs: Sequence[Tensor], witness: Sequence[Tensor], sample: Sample) -> Result:

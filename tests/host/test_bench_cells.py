@@ -26,6 +26,7 @@ CELLS = [
     replace(DENSE, name="window and sinks", window=5, sinks=True),
     replace(DENSE, name="fp8", dtype="float8_e4m3fn", modes=()),
     replace(DECODE, name="skewed", lengths=(64, 3, 17)),
+    replace(DECODE, name="spaced", spaced=True),
     replace(DECODE, name="mla", kv_heads=1, value_dim=8, values_in_keys=True),
     replace(DENSE, name="backward", phase="backward", modes=("deterministic",)),
 ]
