@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from build_kernels.blackwell import tuning as blackwell
@@ -19,6 +19,8 @@ class Source:
     module: str
     """Defines `Kernel`."""
     default: Callable[[Spec], Any]
+    frugal: Mapping[str, int] = field(default_factory=dict)
+    """The defaults that give way, and how far, when overrides need their registers or shared memory."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ KINDS = {
         },
         takes_variants=True,
     ),
-    "decode": Kind({"sm_90a": Source("build_kernels.hopper.forward", hopper.decode)}, takes_variants=True),
+    "decode": Kind(
+        {"sm_90a": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL)}, takes_variants=True
+    ),
     "backward": Kind(_BACKWARD, backward.companions, takes_variants=True),
     "backward_dq": Kind(_BACKWARD, takes_variants=True),
     "backward_dv": Kind(_BACKWARD, takes_variants=True),
@@ -66,6 +70,11 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
     require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
-    tuning = replace(KINDS[spec.kind].sources[spec.arch].default(spec), **overrides)
-    tuning.check(spec)
+    source = KINDS[spec.kind].sources[spec.arch]
+    tuning = replace(source.default(spec), **overrides)
+    try:
+        tuning.check(spec)
+    except ValueError:
+        tuning = replace(tuning, **{**source.frugal, **overrides})
+        tuning.check(spec)
     return tuning

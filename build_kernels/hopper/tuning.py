@@ -21,6 +21,8 @@ MLA = (576, 512)
 IN_FLIGHT_BYTES = 96 << 10
 """Of the cache, for each SM in decode. More makes memory less efficient, and less leaves it waiting for small pages."""
 
+FRUGAL = {"stages": 2, "helper_registers": 40}
+
 PAIRED = "paired"
 """P V, then Q K. Warpgroups take turns, so that one's softmax falls under the others' products."""
 OVERLAPPED = "overlapped"

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from build_kernels import builder, listing, sources, spelling, tuning
+from build_kernels.hopper.tuning import FRUGAL
 from build_kernels.spelling import RequestError, name_of
 from fmha_runtime import catalog
 from fmha_runtime.catalog import Card, Catalog, Pack, build_line
@@ -227,3 +228,13 @@ def test_the_docs_ask_for_what_can_be_built(tmp_path, page):
         (tmp_path / "list.toml").write_text("".join(tables))
         requests.append([str(tmp_path / "list.toml")])
     assert {dry_run(tmp_path, *arguments).exit_code for arguments in requests} == {0}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "overrides"), [(FP8, 128, {"tile_q": 128}), ("bfloat16", 96, {"tile_k": 128})]
+)
+def test_decodes_defaults_make_room_for_an_override(dtype, dim, overrides):
+    spec = Spec("decode", "sm_90a", dtype, dtype, dim, dim)
+    assert tuning.tuning_for(spec, overrides) == replace(tuning.tuning_for(spec, {}), **overrides, **FRUGAL)
+    with pytest.raises(ValueError, match="shared memory"):
+        tuning.tuning_for(spec, {**overrides, "stages": 8})
