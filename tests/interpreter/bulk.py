@@ -1,150 +1,90 @@
 """Bulk copies, with and without a tensor map. The scheduler lands loads; stores land when they are waited for."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
 from . import tensor_map
-from .barriers import find_mbarrier
-from .decode import decodes
-from .errors import Fault, Unsupported
-from .shared import CHUNK, chunk_set, swizzled
+from .decode import instruction
+from .errors import Unsupported, require
+from .shared import CHUNK, RANK_SHIFT, chunk_set, swizzled
 
-_HINT = r"(?:\.L2::cache_hint)?"
-
-
-class _Box(NamedTuple):
-    """The global side of a copy. `data` is the box as shared memory has it, of which `window` is at `place`."""
-
-    data: np.ndarray
-    window: np.ndarray | None
-    place: tuple | slice | None
-    swizzle_bytes: int
-    alignment: int
-
-
-def _global_side(site, address, stores):
-    """Returns the function that finds a lane's _Box."""
-    pointer = site.pointer(address)
-    corner = [site.source(coordinate, "s32") for coordinate in address.coordinates]
-    size = None if corner else site.source(site.operands[2], "u32")
-
-    def tiled(warp, lane):
-        if pointer.at(warp, lane) % 64:
-            raise Fault("the tensor map is not at a multiple of 64 bytes")
-        tiles = tensor_map.decode(warp.block.launch.read(pointer.at(warp, lane), tensor_map.SIZE).tobytes())
-        data, at = tiles.empty_box(), [coordinate.at(warp, lane) for coordinate in corner]
-        if stores and min(at) < 0:
-            raise Fault(f"a store's coordinates, {at}, must not be negative")
-        if tiles.swizzle_bytes not in (0, data.shape[-1]):
-            raise Unsupported("a row of the box is narrower than its swizzle")
-        warp.block.find_global(tiles.address)
-        window, place = tiles.window(warp.block.launch.memory, at) or (None, None)
-        return _Box(data, window, place, tiles.swizzle_bytes, 128)
-
-    def plain(warp, lane):
-        start, nbytes = pointer.at(warp, lane), size.at(warp, lane)
-        if start % 16 or nbytes % 16:
-            raise Fault(f"the address, {start:#x}, and the size, {nbytes}, must be multiples of 16")
-        warp.block.find_global(start)
-        return _Box(np.zeros(nbytes, np.uint8), warp.block.launch.memory.view(start, nbytes), slice(None), 0, 16)
-
-    return tiled if corner else plain
+_COPY, _HINT = r"cp\.async\.bulk(?:\.tensor\.\dd)?", r"(?:\.L2::cache_hint)?"
 
 
 @functools.lru_cache(maxsize=4096)
-def _shared_side(offset, nbytes, swizzle_bytes, alignment):
-    if offset % alignment:
-        raise Fault(f"shared address {offset:#x} is not a multiple of {alignment}")
+def _chunks(offset, nbytes, swizzle_bytes):
     chunks = swizzled(np.arange(offset, offset + nbytes, CHUNK), swizzle_bytes)
-    return chunks, chunk_set(chunks)
+    return chunks, chunk_set(chunks.tolist())
 
 
-def _start_load(block, offset, box, barrier):
-    chunks, covered = _shared_side(offset, box.data.size, box.swizzle_bytes, box.alignment)
-    block.shared.begin_async_write(covered)
+class _Copy:
+    """`box` is the data in the order of its `chunks`, and its `part` is what lies at `window` in global memory."""
 
-    def land():
-        if box.window is not None:
-            box.data[box.place] = box.window
-        block.shared.chunks[chunks] = box.data.reshape(-1, CHUNK)
-        block.shared.end_async_write(covered)
-        barrier.update(expected_bytes=-box.data.size)
+    def __init__(self, warp, lane, near, far, size):
+        self.shared, near, start = warp.block.shared, warp.at(near, lane), warp.at(far, lane)
+        if far.corner:
+            require(start % 64 == 0 and near % 128 == 0, "a tensor map must be aligned to 64 bytes, and a box to 128")
+            tiles = tensor_map.decode(warp.block.launch.parameter_at.get(start, b""))
+            self.corner = warp.files[far.corner.file][far.corner.row, lane].tolist()
+            require(tiles.swizzle_bytes in (0, tiles.box[0] * tiles.strides[0]), "rows within a swizzle", Unsupported)
+        else:
+            nbytes, self.corner = warp.at(size, lane), [0]
+            require((start | near | nbytes) % 16 == 0, "the addresses and the size must be multiples of 16")
+            tiles = tensor_map.TensorMap(start, (nbytes,), (1,), (nbytes,), 0)
+        warp.block.global_memory().find(tiles.address)
+        self.box, self.part, self.window = tiles.window(warp.block.launch.memory, self.corner)
+        self.shared.view(near, self.box.nbytes)
+        self.chunks, self.covered = _chunks(near - self.shared.base, self.box.nbytes, tiles.swizzle_bytes)
 
-    block.launch.in_flight.append(land)
+    def load(self, barrier):
+        self.part[...] = self.window
+        self.shared.chunks[self.chunks] = self.box.view("u1").reshape(-1, CHUNK)
+        self.shared.incoming &= ~self.covered
+        barrier.update(0, -self.box.nbytes)
+
+    def store(self, adds):
+        self.window[...] = (self.window.view("f4") + self.part.view("f4")).view("u1") if adds else self.part
 
 
-@decodes(
-    r"cp\.async\.bulk(\.tensor\.\dd)?\.shared::(cta|cluster)\.global(?:\.tile)?\.mbarrier::complete_tx::bytes"
-    rf"(\.multicast::cluster)?(\.cta_group::2)?{_HINT}"
+@instruction(
+    rf"{_COPY}\.shared::(?:cta|(cluster))\.global(?:\.tile)?\.mbarrier::complete_tx::bytes(\.cta_group::2)?{_HINT}"
 )
-def _load(site, tiled, scope, multicast, paired):
-    """A `paired` copy may signal the other block of its destination's pair."""
-    destination, find_box = site.pointer(site.operands[0]), _global_side(site, site.operands[1], stores=False)
-    barrier, *rest = site.operands[2 if tiled else 3 :]
-    barrier, ranks = site.pointer(barrier), site.source(rest[0], "u16") if multicast else None
-
-    def execute(warp, lanes):
-        for lane in lanes.tolist():
-            owner, offset = warp.block.resolve(destination.at(warp, lane), anywhere=scope == "cluster")
-            signalled, barrier_offset = warp.block.resolve(barrier.at(warp, lane), anywhere=scope == "cluster")
-            if signalled is not owner and not (paired and signalled.rank == owner.rank ^ 1):
-                raise Fault("the mbarrier is not in the block that the copy goes to")
-            box, mask = find_box(warp, lane), ranks.at(warp, lane) if multicast else 1 << owner.rank
-            for block in [owner.cluster.block(rank) for rank in range(mask.bit_length()) if mask >> rank & 1]:
-                home = block.cluster.block(block.rank & ~1 | signalled.rank & 1) if paired else block
-                _start_load(block, offset, box, find_mbarrier(home, home.base + barrier_offset))
-
-    return execute
+def _load(warp, anywhere, paired, near, far, *rest):
+    """A `paired` copy may signal the other block of its pair."""
+    shared, barrier = warp.block.shared, rest[0 if far.corner else 1]
+    for lane in warp.each:
+        copy, signalled = _Copy(warp, lane, near, far, rest[0]), warp.at(barrier, lane)
+        require((signalled ^ shared.base) >> RANK_SHIFT <= bool(paired), "the mbarrier is in another block")
+        shared.check(copy.covered, "overwritten")
+        shared.incoming, shared.unfenced = shared.incoming | copy.covered, shared.unfenced & ~copy.covered
+        warp.block.launch.in_flight.append(functools.partial(copy.load, warp.block.mbarrier(signalled, anywhere)))
 
 
-def _write(box, adds):
-    if box.window is not None and adds:
-        box.window.view(np.float32)[...] += box.data[box.place].view(np.float32)
-    elif box.window is not None:
-        box.window[...] = box.data[box.place]
+@instruction(rf"{_COPY}\.global\.shared::cta(?:\.tile)?\.bulk_group{_HINT}()")
+@instruction(rf"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group{_HINT}\.(add)\.f32")
+def _store(warp, adds, far, near, size=None, _hint=None):
+    for lane in warp.each:
+        copy = _Copy(warp, lane, near, far, size)
+        require(min(copy.corner) >= 0, "a store's coordinates must not be negative")
+        end_read = copy.shared.begin_async_read(copy.covered, f"the store of PTX line {warp.step.line}")
+        copy.box.view("u1").reshape(-1, CHUNK)[...] = copy.shared.chunks[copy.chunks]
+        warp.block.launch.unwritten[copy] = adds
+        warp.bulk_groups[lane][-1].append((end_read, copy))
 
 
-@decodes(rf"cp\.async\.bulk(?:\.tensor\.\dd)?\.global\.shared::cta(?:\.tile)?\.bulk_group{_HINT}")
-@decodes(rf"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group{_HINT}\.add\.f32")
-def _store(site):
-    source, find_box = site.pointer(site.operands[1]), _global_side(site, site.operands[0], stores=True)
-
-    def execute(warp, lanes):
-        shared = warp.block.shared
-        for lane in lanes.tolist():
-            box, (_, offset) = find_box(warp, lane), warp.block.resolve(source.at(warp, lane))
-            chunks, covered = _shared_side(offset, box.data.size, box.swizzle_bytes, box.alignment)
-            end_read = shared.begin_async_read(covered, f"the store of PTX line {site.instruction.line}")
-            box.data.reshape(-1, CHUNK)[...] = shared.chunks[chunks]
-            write = functools.partial(_write, box, "add" in site.parts)
-            warp.block.launch.unwritten[write] = None
-            warp.bulk_groups[lane][-1].append((end_read, write))
-
-    return execute
+@instruction(r"cp\.async\.bulk\.commit_group")
+def _commit(warp):
+    for lane in warp.bulk_groups.keys() & warp.each:
+        warp.bulk_groups[lane].append([])
 
 
-@decodes(r"cp\.async\.bulk\.commit_group")
-def _commit(site):
-    def execute(warp, lanes):
-        for lane in warp.bulk_groups.keys() & lanes.tolist():
-            warp.bulk_groups[lane].append([])
-
-    return execute
-
-
-@decodes(r"cp\.async\.bulk\.wait_group(\.read)?")
-def _wait(site, only_reads):
-    def execute(warp, lanes):
-        for lane in warp.bulk_groups.keys() & lanes.tolist():
-            finished = warp.bulk_groups[lane][: -1 - site.operands[0]]
-            for end_read, write in (store for group in finished for store in group):
-                end_read()
-                if not only_reads:
-                    del warp.block.launch.unwritten[write]
-                    write()
+@instruction(r"cp\.async\.bulk\.wait_group(\.read)?")
+def _wait(warp, only_reads, count):
+    for lane in warp.bulk_groups.keys() & warp.each:
+        finished = warp.bulk_groups[lane][: -1 - warp.uniform(count)]
+        for end_read, copy in (store for group in finished for store in group):
+            end_read()
             if not only_reads:
-                del warp.bulk_groups[lane][: len(finished)]
-
-    return execute
+                copy.store(warp.block.launch.unwritten.pop(copy))
+        del warp.bulk_groups[lane][: 0 if only_reads else len(finished)]

@@ -1,105 +1,81 @@
 """Branches, exchanges within a warp, fences, and the register budget."""
 
+import functools
+
 import numpy as np
 
-from .decode import Wait, decodes, vector
-from .errors import Unsupported
-from .registers import LANES
+from .decode import instruction
+from .errors import Unsupported, require
+from .warp import LANES, Wait
+
+MOST_BRANCHES = 5_000_000
 
 
-@decodes(r"bra(?:\.uni)?")
-def _branch(site):
-    return site.operands[0]
+@instruction(r"bra(?:\.uni)?")
+def _branch(warp, label):
+    warp.branches += 1
+    warp.paths[label.names[0]] = warp.paths.get(label.names[0], 0) | warp.active
+    require(warp.branches < MOST_BRANCHES, "the warp seems to loop for ever")
 
 
-@decodes(r"ret|exit")
-def _exit(site):
-    return lambda warp, lanes: warp.exit(lanes)
+@instruction(r"ret")
+def _exit(warp):
+    warp.live ^= warp.active
 
 
-def _require_whole_warp(site):
-    if site.operands[-1] not in (-1, 0xFFFFFFFF):
-        raise Unsupported("the member mask must be the whole warp")
+@instruction(r"bar\.warp\.sync")
+def _whole_warp(warp, members):
+    require(members.names[0] in (-1, 0xFFFF_FFFF), "the member mask must be the whole warp", Unsupported)
 
 
-@decodes(r"shfl\.sync\.(idx|bfly|up)\.b32", converged=True)
-def _shuffle(site, mode):
-    _require_whole_warp(site)
-    target, *valid = (site.target(r, kind) for r, kind in zip(vector(site.operands[0]), ("b32", "pred"), strict=False))
-    value, selector = site.source(site.operands[1], "b32"), site.source(site.operands[2], "s32")
-    if not isinstance(control := site.operands[3], int):
-        raise Unsupported("the clamp must be a constant")
-    segment = control >> 8 & 31
-    limit = LANES & segment | control & 31 & ~segment
-    origin = {
-        "idx": lambda b: LANES & segment | b & ~segment,
-        "bfly": lambda b: LANES ^ b,
-        "up": lambda b: LANES - b,
-    }[mode]
-
-    def execute(warp, lanes):
-        origins = origin(selector.get(warp) & 31)
-        within = origins >= limit if mode == "up" else origins <= limit
-        target.put(warp, lanes, value.get(warp)[np.where(within, origins, LANES)[lanes]])
-        for predicate in valid:
-            predicate.put(warp, lanes, within[lanes])
-
-    return execute
+@functools.lru_cache(maxsize=1024)
+def _origins(mode, control, *selectors):
+    b, first, within = np.array(selectors) & 31, LANES & control >> 8, ~control >> 8 & 31  # of a segment of lanes
+    origins = LANES ^ b if mode == "bfly" else LANES - b if mode == "up" else first | b & within
+    limit = first | control & within
+    return np.where(origins >= limit if mode == "up" else origins <= limit, origins, LANES)
 
 
-@decodes(r"vote\.sync\.(?:any\.(pred)|ballot\.b32)", converged=True)
-def _vote(site, kind):
-    _require_whole_warp(site)
-    target, source = site.target(site.operands[0], kind or "b32"), site.source(site.operands[1], "pred")
-    return lambda warp, lanes: target.put(warp, lanes, int((source.get(warp)[lanes] << lanes).sum()))
+@instruction(r"shfl\.sync\.(idx|bfly|up)\.b32")
+def _shuffle(warp, mode, target, value, selector, control, members):
+    _whole_warp(warp, members)
+    warp[target] = warp[value][_origins(mode, warp.uniform(control), *warp[selector].tolist())]
 
 
-@decodes(r"elect\.sync", converged=True)
-def _elect(site):
-    _require_whole_warp(site)
-    leader, elected = site.target(site.operands[0][0], "u32"), site.target(site.operands[0][1], "pred")
-
-    def execute(warp, lanes):
-        leader.put(warp, lanes, lanes[0])
-        elected.put(warp, lanes, lanes == lanes[0])
-
-    return execute
+@instruction(r"vote\.sync\.(?:any\.pred|ballot\.b32)")
+def _vote(warp, target, condition, members):
+    _whole_warp(warp, members)
+    warp[target] = np.array((warp[condition] << LANES[warp.lanes]).sum())
 
 
-@decodes(r"bar\.warp\.sync|wgmma\.fence\.sync\.aligned", converged=True)
-@decodes(r"fence\.acq_rel\.gpu|fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async\.global")
-@decodes(r"nanosleep\.u32|griddepcontrol\.launch_dependents|prefetch(?:\.\w+)?\.(?:tensormap|L2)")
-@decodes(r"cp\.async\.bulk\.prefetch\.[\w.:]+")
-def _no_effect(site):
+@instruction(r"elect\.sync")
+def _elect(warp, leader, elected, members):
+    _whole_warp(warp, members)
+    warp[leader], warp[elected] = warp.each[0], LANES[warp.lanes] == warp.each[0]
+
+
+@instruction(
+    r"fence\.(?:acq_rel\.gpu|mbarrier_init\.release\.cluster|proxy\.async\.global)|wgmma\.fence\.sync\.aligned"
+)
+@instruction(r"prefetch\.(?:tensormap|global\.L2)|cp\.async\.bulk\.prefetch\.[\w.]+")
+@instruction(r"nanosleep\.u32|griddepcontrol\.launch_dependents")
+def _no_effect(warp, *operands):
     """Memory is sequentially consistent here, and has no caches."""
-    return lambda warp, lanes: None
 
 
-@decodes(r"fence\.proxy\.async(?:\.shared::(?:cta|cluster))?")
-def _proxy_fence(site):
-    return lambda warp, lanes: warp.block.shared.fence(warp)
+@instruction(r"fence\.proxy\.async(?:\.shared::cta)?")
+def _proxy_fence(warp):
+    warp.block.shared.fence(other.unpublished for other in warp.block.warps if other is not warp)
+    warp.unpublished = 0
 
 
-@decodes(r"griddepcontrol\.wait")
-def _wait_for_predecessor(site):
-    def execute(warp, lanes):
-        warp.block.overlaps_predecessor = False
-
-    return execute
+@instruction(r"griddepcontrol\.wait")
+def _wait_for_predecessor(warp):
+    warp.block.overlaps_predecessor = False
 
 
-@decodes(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32", converged=True, signals=True)
-def _set_register_count(site):
-    (count,) = site.operands
-
-    def execute(warp, lanes):
-        counts = warp.block.register_counts
-
-        def spare():
-            return warp.block.launch.register_count * len(counts) - sum(counts)
-
-        if count - counts[warp.index] > spare():
-            return Wait(lambda: count - counts[warp.index] <= spare(), lambda: f"registers; the warps have {counts}")
-        counts[warp.index] = count
-
-    return execute
+@instruction(r"setmaxnreg\.(inc|dec)\.sync\.aligned\.u32")
+def _set_register_count(warp, change, count):
+    counts, budget = warp.block.register_counts, warp.block.register_budget
+    counts[warp.index] = warp.uniform(count)
+    yield Wait(lambda: change == "dec" or sum(counts) <= budget, f"registers, of which the warps share {budget}")

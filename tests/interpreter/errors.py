@@ -11,3 +11,8 @@ class Deadlock(Fault):
 
 class Unsupported(Fault):
     """The PTX has an instruction or an operand that the interpreter does not model."""
+
+
+def require(condition, problem, error=Fault):
+    if not condition:
+        raise error(problem)

@@ -1,143 +1,101 @@
-"""Parses the text of a PTX module that has one kernel."""
+"""Parses a PTX module that has one kernel, and gives each of its operands a place in the register files."""
 
-import functools
+import collections
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from .errors import Unsupported
+import numpy as np
 
-_IGNORED = re.compile(r"//[^\n]*|^[ \t]*\.(?:loc|file)\b[^\n]*", re.MULTILINE)
-_VARIABLE = r"(?:\.align\s+(\d+)\s+)?\.[busf](\d+)\s+(?:\.ptr\s+(?:\.\w+\s+)??\.align\s+\d+\s+)?([\w$]+)(?:\[(\d*)\])?"
-_STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|([^;]*);)")
+from .errors import Unsupported, require
+
+_PAIR = r"\{([^,{}]*),([^,{}]*)\}"
+_REWRITES = {  # after these, arithmetic has one result and no vectors, and `*name` is the value of a parameter
+    r"//[^\n]*|\.pragma[^;]*;": "",
+    rf"(@\S+\s+)?mov\.(b\d+)\s+{_PAIR},([^;]*);": r"\1mov.low.\2 \3,\5; \1mov.high.\2 \4,\5;",
+    rf"mov\.(b\d+\s[^,;]*),\s*{_PAIR}": r"mov.pair.\1, \2, \3",
+    r"ld\.param\.(\w+\s[^,]*),\s*\[([\w$]+)\]": r"mov.\1, *\2",
+}
+_PARAMETER = re.compile(r"\s*\.param\s+(?:\.align (\d+)\s+)?\.[busf](\d+)\s.*?([\w$]+)(?:\[(\d+)\])?\s*")
+_STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.reg\s*\.(\w+)([^;]*);|([^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
-_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
+_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,|\s]+")
 _ADDRESS = re.compile(r"\[\s*([^\s,+\]]+)\s*(?:\+\s*([-\w]+))?\s*(?:,\s*(\{.*\}))?\s*\]", re.DOTALL)
+FILES = {"pred": "b1", "e4m3x2": "i2", "f16x2": "i4", "bf16x2": "i4", "f32x2": "i8", "bf16": "i2"}
+FILES |= {f"{letter}{bits}": f"i{max(bits // 8, 2)}" for letter in "busf" for bits in (8, 16, 32, 64)}
+
+Instruction = collections.namedtuple("Instruction", "line text opcode operands guard negated reads writes")
 
 
-@dataclass(frozen=True, eq=False)
-class Register:
-    name: str
-    width: int
-    """Bytes. A predicate has one."""
+@dataclass(eq=False, slots=True)
+class Operand:
+    """A row of 32 lanes in the register file of a NumPy type, or for a vector several. Constants have rows too."""
+
+    file: str
+    row: int | np.ndarray
+    names: tuple  # a register's name is a tuple, a symbol's is a string, and a constant's or a label's is its value
+    offset: int = 0  # of an address
+    corner: "Operand | None" = None  # the coordinates in the address of a tensor map
 
 
-@dataclass(frozen=True)
-class Label:
-    index: int
-
-
-@dataclass(frozen=True)
-class Address:
-    base: object
-    offset: int
-    coordinates: tuple
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """An operand is a Register, a Label, an Address, a number, a tuple of operands, or the name of anything else."""
-
-    line: int
-    text: str
-    opcode: str
-    operands: tuple
-    guard: Register | None
-    negated: bool
-
-
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    size: int
-    alignment: int
-
-
-@dataclass(frozen=True, eq=False)
 class Program:
-    parameters: list[Variable]
-    shared: list[Variable]
-    """The dynamic array has size 0."""
-    directives: dict[str, tuple[int, ...]]
-    instructions: list[Instruction]
+    def __init__(self, text):
+        for pattern, replacement in _REWRITES.items():
+            text = re.sub(pattern, replacement, text)
+        require(text.count(".entry") == 1, "the module must have one kernel", Unsupported)
+        entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)([^{]*)\{", text)
+        self.directives = {name: int(number) for name, number in re.findall(r"\.(\w+)\s+(\d+)", entry[2])}
+        require(self.directives.keys() <= {"reqntid", "minnctapersm"}, f"the directives {entry[2]}", Unsupported)
+        self.shared_symbols = re.findall(r"\.extern \.shared .* ([\w$]+)\[\];", text)
+        self.offsets, self.sizes, end = {}, [], 0  # of the parameters
+        for alignment, bits, name, count in (_PARAMETER.fullmatch(one).groups() for one in entry[1].split(",")):
+            self.offsets[name] = end + -end % int(alignment or int(bits) // 8)
+            self.sizes.append(int(bits) // 8 * int(count or 1))
+            end = self.offsets[name] + self.sizes[-1]
+        self.rows = {file: {} for file in FILES.values()}
+        statements = list(self._statements(text, entry.end()))  # all of them first, as a label may follow its use
+        self.instructions = [self._instruction(*statement) for statement in statements]
 
-    @property
-    def parameter_sizes(self):
-        return [parameter.size for parameter in self.parameters]
+    def place(self, name, file):
+        rows = self.rows[file]
+        return rows.get(name) or rows.setdefault(name, Operand(file, len(rows), (name,)))
 
+    def _statements(self, text, position):
+        line, scopes, count = text.count("\n", 0, position) + 1, [{}], 0
+        while scopes:
+            statement = _STATEMENT.match(text, position)
+            brace, label, kind, declared, body = statement.groups()
+            if brace:
+                scopes = [{}, *scopes] if brace == "{" else scopes[1:]
+            elif label:
+                scopes[0][label] = count, "i8"
+            elif kind:
+                for stem, many in re.findall(r"([%\w$]+)(?:<(\d+)>)?", declared):
+                    names = [f"{stem}{i}" for i in range(int(many))] if many else [stem]
+                    scopes[0].update({name: ((name, position), FILES[kind]) for name in names})
+            else:
+                count += 1
+                yield scopes, line + text.count("\n", position, statement.start(5)), body
+            line, position = line + statement[0].count("\n"), statement.end()
 
-@dataclass
-class _Scope:
-    parent: "_Scope | None"
-    names: dict = field(default_factory=dict)
-
-    def declare(self, declaration):
-        kind, names = re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", declaration, re.DOTALL).groups()
-        width = 1 if kind == "pred" else max(2, int(re.search(r"\d+", kind)[0]) // 8) * (2 if "x2" in kind else 1)
-        for stem, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
-            for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
-                self.names[name] = Register(name, width)
-
-    def operand(self, text):
-        text, scope = text.strip(), self
-        while scope:
-            if text in scope.names:
-                return scope.names[text]
-            scope = scope.parent
-        if text[0] == "[":
-            base, offset, coordinates = _ADDRESS.fullmatch(text).groups()
-            return Address(self.operand(base), int(offset or "0", 0), self.operand(coordinates) if coordinates else ())
-        if text[0] == "{" or "|" in text:
-            return tuple(self.operand(part) for part in re.split("[,|]", text.strip("{}")))
-        if text[:2] in ("0f", "0F"):
-            return int(text[2:], 16)
-        if text[0] in "-0123456789":
-            return float(text) if "." in text else int(text.rstrip("U"), 0)
-        return text
-
-    def instruction(self, line, text):
+    def _instruction(self, scopes, line, text):
         negated, guard, opcode, rest = _INSTRUCTION.fullmatch(text).groups()
-        operands = tuple(self.operand(operand) for operand in _OPERAND.findall(rest))
-        return Instruction(line, text, opcode, operands, guard and self.operand(guard), bool(negated))
+        operands = [self._operand(scopes, operand) for operand in _OPERAND.findall(rest)]
+        writes = operands[0].names if operands and rest[0] != "[" else ()
+        reads = [name for operand in operands[bool(writes) :] for name in operand.names]
+        guard = guard and self._operand(scopes, guard)
+        return Instruction(line, " ".join(text.split())[:120], opcode, operands, guard, bool(negated), reads, writes)
 
-
-def _variables(space, text):
-    return [
-        Variable(name, int(bits) // 8 * int(1 if count is None else count or 0), int(alignment or int(bits) // 8))
-        for alignment, bits, name, count in (found.groups() for found in re.finditer(rf"\.{space}\s+{_VARIABLE}", text))
-    ]
-
-
-def _instructions(text, position):
-    """Names are looked up in a second pass, as a label may follow its use."""
-    line, scope, found = text.count("\n", 0, position) + 1, _Scope(None), []
-    while scope:
-        statement = _STATEMENT.match(text, position)
-        brace, label, body = statement.groups()
-        if brace:
-            scope = _Scope(scope) if brace == "{" else scope.parent
-        elif label:
-            scope.names[label] = Label(len(found))
-        elif body.startswith(".reg"):
-            scope.declare(body)
-        elif body and not body.startswith((".pragma", ".shared")):
-            at = line + text.count("\n", position, statement.start(3))
-            if body[0] == ".":
-                raise Unsupported(f"PTX line {at}: {body}")
-            found.append((scope, at, body.strip()))
-        line += text.count("\n", position, statement.end())
-        position = statement.end()
-    return [scope.instruction(at, body) for scope, at, body in found]
-
-
-@functools.lru_cache(maxsize=32)
-def parse(text):
-    text = _IGNORED.sub("", text)
-    entries = list(re.finditer(r"\.entry\s+[\w$]+\s*\(([^)]*)\)([^{]*)\{", text))
-    if len(entries) != 1:
-        raise Unsupported(f"the module must have one kernel, not {len(entries)}")
-    (entry,) = entries
-    directives = {
-        name: tuple(map(int, re.findall(r"\d+", numbers))) for name, numbers in re.findall(r"\.(\w+)([^.]*)", entry[2])
-    }
-    shared = _variables("shared", "\n".join(re.findall(r"(?m)^\s*(?:\.\w+\s+)?\.shared\s.*", text)))
-    return Program(_variables("param", entry[1]), shared, directives, _instructions(text, entry.end()))
+    def _operand(self, scopes, text, file="i8"):
+        for scope in scopes:
+            if text in scope:
+                return self.place(*scope[text])
+        if text[0] == "[":
+            base, offset, corner = _ADDRESS.fullmatch(text).groups()
+            base, corner = self._operand(scopes, base), corner and self._operand(scopes, corner)
+            names = base.names + (corner.names if corner else ())
+            return Operand(base.file, base.row, names, int(offset or "0", 0), corner)
+        if text[0] == "{":
+            parts = [self._operand(scopes, part.strip(), "i4") for part in text[1:-1].split(",")]
+            require(len({part.file for part in parts}) == 1, f"the vector {text} has several widths", Unsupported)
+            return Operand(parts[0].file, np.array([part.row for part in parts]), tuple(p.names[0] for p in parts))
+        return self.place(int(re.sub("^0f", "0x", text), 0) if text[0] in "-0123456789" else text, file)

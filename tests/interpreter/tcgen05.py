@@ -1,15 +1,15 @@
 """Blackwell's tensor cores. A product is computed when it is issued, and holds its operands until its commit lands."""
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
-from .barriers import find_mbarrier
-from .decode import decodes, vector
-from .errors import Fault, Unsupported
-from .matrices import DEPTH_BYTES, Descriptor, Operand, from_bytes
-from .tensor_memory import LANES, QUARTERS, Access, State, clock
+from .arithmetic import TYPES
+from .decode import instruction
+from .errors import Unsupported, require
+from .matrices import DEPTH_BYTES, Matrix
+from .shared import RANK_SHIFT
+from .tensor_memory import COMPLETE, FENCED, LANES, STARTED, Access, clock
 
 _GROUP = r"cta_group::([12])"
 _FORMATS = {("f16", 0): "f16", ("f16", 1): "bf16", ("f8f6f4", 0): "e4m3"}
@@ -18,187 +18,111 @@ _SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 
 def _blocks(warp, group):
     """The blocks whose tensor cores work together, the leader first."""
-    block = warp.block
-    return [block] if group == "1" else [block.cluster.block(block.rank & ~1 | rank) for rank in (0, 1)]
+    return [warp.block] if group == "1" else [warp.block.peer(warp.block.rank & ~1 | rank) for rank in (0, 1)]
 
 
-def _columns(address, count, lane=0):
-    if address >> 16 != lane:
-        raise Fault(f"the address in tensor memory has lane {address >> 16}, and must have lane {lane}")
-    return range(address & 0xFFFF, (address & 0xFFFF) + count)
+@instruction(rf"tcgen05\.alloc\.{_GROUP}\.sync\.aligned(?:\.shared::cta)?\.b32")
+def _allocate(warp, group, slot, count):
+    yield _blocks(warp, group)[0].pair.arrive(int(group))
+    warp.block.shared.view(warp.uniform(slot), 4).view("i4")[0] = warp.block.tensor_memory.allocate(warp.uniform(count))
+    yield
 
 
-def _with_peer(group, action):
-    """In a pair, a warp of each block executes the instruction."""
-    if group == "1":
-        return action
-
-    def arrive(warp, lanes):
-        _blocks(warp, group)[0].pair.arrive(warp, 2)
-
-    return arrive, lambda warp, lanes: warp.block.cluster.blocks[warp.block.rank & ~1].pair.wait(warp), action
+@instruction(rf"tcgen05\.relinquish_alloc_permit\.{_GROUP}\.sync\.aligned")
+def _relinquish(warp, group):
+    warp.block.tensor_memory.may_allocate = False
 
 
-@decodes(rf"tcgen05\.alloc\.{_GROUP}\.sync\.aligned(?:\.shared::cta)?\.b32", converged=True, signals=True)
-def _allocate(site, group):
-    slot, count = site.pointer(site.operands[0]), site.source(site.operands[1], "u32")
-
-    def execute(warp, lanes):
-        block, offset = warp.block.resolve(slot.uniform(warp, lanes))
-        block.shared.bytes[offset : offset + 4].view(np.uint32)[0] = block.tensor_memory.allocate(count.at(warp, 0))
-
-    return _with_peer(group, execute)
+@instruction(rf"tcgen05\.dealloc\.{_GROUP}\.sync\.aligned\.b32")
+def _free(warp, group, address, count):
+    yield _blocks(warp, group)[0].pair.arrive(int(group))
+    memory = warp.block.tensor_memory
+    freed = memory.use(Access(warp, "dealloc", warp.uniform(address), warp.uniform(count)))
+    require(len(freed) == memory.allocated, f"{len(freed)} of {memory.allocated} columns of tensor memory are freed")
+    memory.allocated = 0
 
 
-@decodes(rf"tcgen05\.relinquish_alloc_permit\.{_GROUP}\.sync\.aligned", converged=True)
-def _relinquish(site, group):
-    return lambda warp, lanes: setattr(warp.block.tensor_memory, "may_allocate", False)
+@instruction(r"tcgen05\.(ld|st)\.sync\.aligned\.32x32b\.x\d+\.b32")
+def _move(warp, kind, *operands):
+    (registers, address), quarter = operands if kind == "ld" else operands[::-1], warp.index % 4
+    warp.accesses.append(Access(warp, kind, warp.uniform(address), len(registers.names), lane=32 * quarter))
+    cells = warp.block.tensor_memory.use(warp.accesses[-1], [quarter])[:, 32 * quarter : 32 * quarter + 32]
+    if kind == "ld":
+        warp[registers] = cells
+    else:
+        cells[...] = warp[registers]
 
 
-@decodes(rf"tcgen05\.dealloc\.{_GROUP}\.sync\.aligned\.b32", converged=True, signals=True)
-def _free(site, group):
-    address, count = (site.source(value, "u32") for value in site.operands)
-
-    def execute(warp, lanes):
-        columns = _columns(address.uniform(warp, lanes), count.at(warp, 0))
-        warp.block.tensor_memory.free(Access(warp, "dealloc", columns, site.instruction.line))
-
-    return _with_peer(group, execute)
-
-
-@decodes(r"tcgen05\.(ld|st)\.sync\.aligned\.32x32b\.x(\d+)\.b32", converged=True)
-def _move(site, kind, count):
-    registers, address = site.operands if kind == "ld" else site.operands[::-1]
-    slots = [(site.target if kind == "ld" else site.source)(register, "b32") for register in vector(registers)]
-    pointer, rows = site.pointer(address), np.array([slot.row for slot in slots])
-
-    def execute(warp, lanes):
-        quarter, file = warp.index % 4, warp.views[slots[0].view]
-        columns = _columns(pointer.uniform(warp, lanes), int(count), lane=32 * quarter)
-        warp.accesses.append(Access(warp, kind, columns, site.instruction.line))
-        cells = warp.block.tensor_memory.use(warp.accesses[-1], [quarter])[:, 32 * quarter : 32 * quarter + 32]
-        if kind == "ld":
-            file[rows] = cells
-        else:
-            cells[...] = file[rows]
-
-    return execute
-
-
-def _promote(warp, kinds, old, new):
+@instruction(r"tcgen05\.(?:wait::(ld|st)\.sync\.aligned|fence::before_thread_sync)")
+def _wait_or_fence(warp, awaited):
     for access in warp.accesses:
-        if access.kind in kinds and access.state is old:
-            access.state = new
+        if access.state is (STARTED if awaited else COMPLETE) and awaited in (None, access.kind):
+            access.state = COMPLETE if awaited else FENCED
 
 
-@decodes(r"tcgen05\.wait::(ld|st)\.sync\.aligned", converged=True)
-def _wait(site, kind):
-    return lambda warp, lanes: _promote(warp, [kind], State.STARTED, State.COMPLETE)
-
-
-@decodes(r"tcgen05\.fence::before_thread_sync")
-def _fence_before(site):
-    return lambda warp, lanes: _promote(warp, ["ld", "st"], State.COMPLETE, State.FENCED)
-
-
-@decodes(r"tcgen05\.fence::after_thread_sync")
-def _fence_after(site):
-    return lambda warp, lanes: setattr(warp, "fenced_at", next(clock))
-
-
-class _Form(NamedTuple):
-    format: str
-    columns: int
-    transposed_a: bool
-    transposed_b: bool
-
-
-@functools.cache
-def _form(bits, kind, blocks):
-    """Decodes an instruction descriptor."""
-    code, columns = bits >> 7 & 7, (bits >> 17 & 63) * 8
-    fixed = 1 << 4 | code << 7 | code << 10 | LANES * blocks >> 4 << 24  # dense, float32 sums, 128 rows a block
-    if bits & ~(0xFF << 15) != fixed or (kind, code) not in _FORMATS:
-        raise Unsupported(f"the instruction descriptor {bits:#x}")
-    if not 0 < columns <= 256 or columns % (16 * blocks):
-        raise Fault(f"a product cannot have {columns} columns")
-    return _Form(_FORMATS[kind, code], columns, bool(bits >> 15 & 1), bool(bits >> 16 & 1))
+@instruction(r"tcgen05\.fence::after_thread_sync")
+def _fence_after(warp):
+    warp.fenced_at = next(clock)
 
 
 @functools.lru_cache(maxsize=4096)
-def operand(bits, format, rows, transposed):
-    if bits >> 46 & 0x7FFF != 1 or bits >> 61 not in _SWIZZLES:
-        raise Unsupported(f"the matrix descriptor {bits:#x}")
-    return Operand([Descriptor.unpack(bits, _SWIZZLES[bits >> 61])], format, rows, transposed)
+def operand(bits, kind, rows, transposed):
+    require(bits >> 46 & 0x7FFF == 1 and bits >> 61 & 7 in _SWIZZLES, f"the matrix descriptor {bits:#x}", Unsupported)
+    return Matrix([(bits, _SWIZZLES[bits >> 61 & 7])], kind, rows, transposed)
 
 
-@decodes(rf"tcgen05\.mma\.{_GROUP}\.kind::(f16|f8f6f4)(?:\.collector::a::discard)?")
-def _multiply(site, group, kind):
-    d, a, b, shape, *masks, adds = site.operands
-    masks = [site.source(word, "u32") for mask in masks for word in mask]
-    in_tensor_memory, line = hasattr(a, "base"), site.instruction.line
-    d, a = site.pointer(d), site.pointer(a) if in_tensor_memory else site.source(a, "b64")
-    b, shape, adds = site.source(b, "b64"), site.source(shape, "u32"), site.source(adds, "pred")
+def _issuer(warp):
+    """A commit covers only its own thread's products."""
+    require(len(warp.each) == 1 and warp.issuer in (None, *warp.each), "products and commits must come from one lane")
+    (warp.issuer,) = warp.each
+    return warp.issuer
 
-    def from_shared(warp, block, *described):
+
+@instruction(rf"tcgen05\.mma\.{_GROUP}\.kind::(f16|f8f6f4)(?:\.collector::a::discard)?")
+def _multiply(warp, group, family, d, a, b, shape, *rest):
+    def from_shared(block, *described):
         matrix = operand(*described)
         warp.uncommitted.append(block.shared.begin_async_read(matrix.covered, f"the product of PTX line {line}"))
         return matrix.read(block.shared)
 
-    def from_tensor_memory(warp, block, role, address, count):
-        access = Access(warp, role, _columns(address, count), line)
+    def from_tensor_memory(block, role, address, count):
+        access = Access(warp, role, warp.at(address, lane), count)
         warp.uncommitted.append(access.release)
-        return block.tensor_memory.use(access, QUARTERS)
+        return block.tensor_memory.use(access)
 
-    def execute(warp, lanes):
-        blocks, lane = _blocks(warp, group), _issuer(warp, lanes)
-        if any(mask.at(warp, lane) for mask in masks):
-            raise Unsupported("lanes of the output are disabled")
-        form = _form(shape.at(warp, lane), kind, len(blocks))
-        half = b.at(warp, lane), form.format, form.columns // len(blocks), form.transposed_b
-        right = np.concatenate([from_shared(warp, block, *half) for block in blocks])
-        for block in blocks:
-            if in_tensor_memory:
-                words = from_tensor_memory(warp, block, "operand", a.at(warp, lane), DEPTH_BYTES // 4)
-                left = from_bytes(form.format, np.ascontiguousarray(words.T))
-            else:
-                left = from_shared(warp, block, a.at(warp, lane), form.format, LANES, form.transposed_a)
-            sums = from_tensor_memory(warp, block, "accumulator", d.at(warp, lane), form.columns).view(np.float32)
-            sums[...] = right @ left.T + sums if adds.at(warp, lane) else right @ left.T
-
-    return execute
-
-
-def _issuer(warp, lanes):
-    """A commit covers only its own thread's products."""
-    if len(lanes) != 1 or warp.issuer not in (None, lanes[0]):
-        raise Fault("products and their commits must all come from one lane")
-    warp.issuer = int(lanes[0])
-    return warp.issuer
+    (*masks, adds), blocks, lane, line = rest, _blocks(warp, group), _issuer(warp), warp.step.line
+    require(not any(warp[mask].any() for mask in masks), "lanes of the output are disabled", Unsupported)
+    bits = warp.at(shape, lane)
+    code, columns, transposed_a, transposed_b = bits >> 7 & 7, (bits >> 17 & 63) * 8, bits >> 15 & 1, bits >> 16 & 1
+    fixed = 1 << 4 | code << 7 | code << 10 | LANES * len(blocks) >> 4 << 24  # dense, float32 sums, 128 rows a block
+    kind = _FORMATS.get((family, code))
+    require(kind and bits & ~(0xFF << 15) == fixed, f"the instruction descriptor {bits:#x}", Unsupported)
+    require(0 < columns <= 256 and columns % (16 * len(blocks)) == 0, f"a product cannot have {columns} columns")
+    share = warp.at(b, lane), kind, columns // len(blocks), transposed_b
+    right = np.concatenate([from_shared(block, *share) for block in blocks])
+    for block in blocks:
+        if a.file == "i4":  # an address in tensor memory, as a descriptor has 8 bytes
+            left = from_tensor_memory(block, "operand", a, DEPTH_BYTES // 4).T.copy().view(TYPES[kind]).astype("f4")
+        else:
+            left = from_shared(block, warp.at(a, lane), kind, LANES, transposed_a)
+        sums = from_tensor_memory(block, "accumulator", d, columns).view("f4")
+        sums[...] = right @ left.T + sums if warp.at(adds, lane) else right @ left.T
 
 
-@decodes(
-    rf"tcgen05\.commit\.{_GROUP}\.mbarrier::arrive::one(?:\.shared::cluster|\.multicast::cluster)*\.b64", signals=True
-)
-def _commit(site, group):
-    pointer, *mask = site.pointer(site.operands[0]), *(site.source(mask, "u16") for mask in site.operands[1:])
+@instruction(rf"tcgen05\.commit\.{_GROUP}\.mbarrier::arrive::one(?:\.shared::cluster|\.multicast::cluster)*\.b64")
+def _commit(warp, group, address, multicast=None):
+    rank, offset = divmod(warp.at(address, _issuer(warp)), 1 << RANK_SHIFT)
+    ranks = warp.uniform(multicast) if multicast else 1 << rank
 
-    def execute(warp, lanes):
-        lane, cluster = _issuer(warp, lanes), warp.block.cluster
-        owner, offset = warp.block.resolve(pointer.at(warp, lane), anywhere=True)
-        ranks = mask[0].at(warp, lane) if mask else 1 << owner.rank
-        targets = [rank for rank in range(ranks.bit_length()) if ranks >> rank & 1]
+    def arrive():
+        for rank in filter(lambda rank: ranks >> rank & 1, range(16)):
+            warp.block.mbarrier(rank << RANK_SHIFT | offset, anywhere=True).update(1, 0)
 
-        def arrive():
-            for block in map(cluster.block, targets):
-                find_mbarrier(block, block.base + offset).update(arrivals=1)
+    def land_oldest():
+        for complete in warp.commits.popleft():
+            complete()
 
-        def land_oldest():
-            for complete in warp.commits.popleft():
-                complete()
-
-        warp.commits.append([*warp.uncommitted, arrive])
-        warp.uncommitted = []
-        warp.block.launch.in_flight.append(land_oldest)
-
-    return execute
+    warp.commits.append([*warp.uncommitted, arrive])
+    warp.uncommitted = []
+    warp.block.launch.in_flight.append(land_oldest)
+    yield

@@ -4,18 +4,18 @@ import functools
 
 import pytest
 
-from tests.interpreter import ptx
+from tests.interpreter import machine
 
 WRONG_ANSWER = (AssertionError, pytest.fail.Exception)
 
 
 def plant(monkeypatch, change):
-    parse = ptx.parse
+    decode = machine.decode
 
     @functools.cache
-    def parse_changed(text):
+    def decode_changed(text):
         if (faulty := change(text)) == text:
             raise LookupError("the kernel no longer has what this test changes")
-        return parse(faulty)
+        return decode(faulty)
 
-    monkeypatch.setattr(ptx, "parse", parse_changed)
+    monkeypatch.setattr(machine, "decode", decode_changed)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tests.interpreter import machine, ptx
+from tests.interpreter import machine
 from tests.interpreter.memory import Memory
 
 _KERNEL = """
 .extern .shared .align 1024 .b8 smem[];
-.visible .entry snippet(.param .u64 data) {directives}
+.visible .entry snippet(.param .u64 data)
 {{
     .reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<16>, %t; .reg .b64 %d<8>, %data, %mine;
     ld.param.u64 %data, [data]; mov.u32 %t, %tid.x; mad.wide.u32 %mine, %t, 4, %data;
@@ -17,15 +17,14 @@ _KERNEL = """
 """
 
 
-def run(body, data=None, *, threads=32, blocks=1, directives="", seed=0):
+def run(body, data=None, *, threads=32, blocks=1, cluster=1, seed=0):
     """Returns the data afterwards, as uint32."""
     data = np.zeros(threads, np.uint32) if data is None else np.ascontiguousarray(data)
     memory = Memory()
     address = memory.allocate(data.nbytes)
     memory.view(address, data.nbytes)[:] = data.view(np.uint8).ravel()
-    program = ptx.parse(_KERNEL.format(body=body, directives=directives))
-    shape = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "shared_bytes": 16384}
-    machine.launch(program, memory, **shape, parameters=[address.to_bytes(8, "little")], seed=seed)
+    shape = {"blocks": blocks, "threads": threads, "shared_bytes": 16384, "cluster": cluster}
+    machine.Launch(_KERNEL.format(body=body), memory, [address.to_bytes(8, "little")], **shape, seed=seed).run()
     return memory.view(address, data.nbytes).view(np.uint32)
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.interpreter import floats, tensor_map
+from tests.interpreter import decode, tensor_map
 from tests.interpreter.checks.snippets import evaluate, run
 from tests.interpreter.errors import Fault, Unsupported
 from tests.interpreter.memory import Memory
@@ -72,21 +72,45 @@ def test_float_arithmetic(text, inputs, expected):
     np.testing.assert_array_equal(evaluate(text, *inputs).view("f4"), np.float32(expected))
 
 
-@pytest.mark.parametrize(("kind", "finite_codes", "largest"), [("e4m3", 127, 448), ("f16", 0x7C00, 65504)])
-def test_narrow_formats_span_their_range(kind, finite_codes, largest):
-    values = floats.widen(kind, np.arange(finite_codes + 1))
-    assert values[-2] == largest
-    assert not np.isfinite(values[-1])
+def convert(opcode, *sources):
+    function, modifiers, _ = decode.find(opcode)
+    return function(*modifiers, *sources)
 
 
-@pytest.mark.parametrize(("kind", "finite_codes"), [("e4m3", 127), ("f16", 0x7C00), ("bf16", 0x7F80)])
-def test_narrowing_rounds_to_nearest_even(kind, finite_codes):
-    codes = np.arange(finite_codes)
-    values = floats.widen(kind, codes)
-    ties = values[:-1] + np.diff(values) / 2
-    np.testing.assert_array_equal(floats.narrow(kind, -values), codes | 1 << floats.BITS[kind] - 1)
-    np.testing.assert_array_equal(floats.narrow(kind, ties), codes[1:] & ~1)
-    np.testing.assert_array_equal(floats.narrow(kind, np.nextafter(ties, np.inf)), codes[1:])
+def finite_values(exponent_bits, fraction_bits, count):
+    exponent, fraction = np.divmod(np.arange(count), 1 << fraction_bits)
+    bias = (1 << exponent_bits - 1) - 1 + fraction_bits
+    return np.ldexp(fraction + (exponent > 0) * 2.0**fraction_bits, np.maximum(exponent, 1) - bias).astype("f4")
+
+
+E4M3, F16, BF16 = finite_values(4, 3, 127), finite_values(5, 10, 0x7C00), finite_values(8, 7, 0x7F80)
+
+
+def test_narrow_formats_span_their_range():
+    assert (E4M3[-1], F16[-1]) == (448, 65504)
+    widened = convert("cvt.rn.f16x2.e4m3x2", np.arange(128, dtype="u1").view("u2")).view("f2")
+    np.testing.assert_array_equal(widened, [*E4M3, np.nan])
+    for kind, values in (("f16", F16), ("bf16", BF16)):
+        widened = convert(f"cvt.f32.{kind}", np.arange(len(values) + 1, dtype="u2")).astype("f4")
+        np.testing.assert_array_equal(widened, [*values, np.inf])
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "values"), [("satfinite.e4m3", 8, E4M3), ("f16", 16, F16), ("bf16", 16, BF16)]
+)
+def test_narrowing_rounds_to_nearest_even(kind, bits, values):
+    def narrow(values):
+        return convert(f"cvt.rn.{kind}x2.f32", np.zeros_like(values), values)
+
+    codes, ties = np.arange(len(values)), values[:-1] + np.diff(values) / 2
+    np.testing.assert_array_equal(narrow(-values), codes | 1 << bits - 1)
+    np.testing.assert_array_equal(narrow(ties), codes[1:] & ~1)
+    np.testing.assert_array_equal(narrow(np.nextafter(ties, np.inf)), codes[1:])
+
+
+def test_e4m3_saturates_and_keeps_nan():
+    text = "cvt.rn.satfinite.e4m3x2.f32 %h0, %r1, %r2; cvt.u32.u16 %r0, %h0;"
+    assert set(evaluate(text, math.nan, -math.inf)) == {0x7FFE}
 
 
 @pytest.mark.parametrize(
@@ -185,7 +209,6 @@ def test_a_box_is_zero_where_it_is_out_of_bounds(chunk, row):
     address = memory.allocate(240)
     memory.view(address, 240)[:] = array.ravel()
     tiles = tensor_map.decode(tensor_map.encode(1, address, (40, 5), (48,), (32, 4), 0))
-    box = tiles.empty_box()
-    if found := tiles.window(memory, (16 * chunk, row)):
-        box[found[1]] = found[0]
+    box, part, window = tiles.window(memory, (16 * chunk, row))
+    part[...] = window
     np.testing.assert_array_equal(box, np.pad(array[:, :40], 64)[64 + row :, 64 + 16 * chunk :][:4, :32])

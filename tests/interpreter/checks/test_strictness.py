@@ -36,15 +36,14 @@ PRODUCT = """
     st.global.b32 [%mine], %r7;
 """
 
-# Each block of a pair sends half of the data to both, and the first writes it out backwards.
-MULTICAST = f"""
+# Each block of a pair loads the data and signals the other. Then the first writes the data out backwards.
+PAIR = f"""
     {ELECT} @%p1 mbarrier.init.shared.b64 [smem], 2;
     barrier.cluster.arrive; barrier.cluster.wait;
-    mov.u32 %r1, %cluster_ctarank; mad.lo.s32 %r2, %r1, 64, smem; mad.wide.u32 %d0, %r1, 64, %data;
-    xor.b32 %r3, %r1, 1; mapa.shared::cluster.u32 %r3, smem, %r3;
+    mov.u32 %r1, %ctaid.x; xor.b32 %r3, %r1, 1; mapa.shared::cluster.u32 %r3, smem, %r3;
     @%p1 mbarrier.arrive.shared::cluster.b64 _, [%r3];
     @%p1 mbarrier.arrive.expect_tx.shared.b64 _, [smem], 128;
-    @%p1 {LOAD}.multicast::cluster [%r2+128], [%d0], 64, [smem], 3;
+    @%p1 {LOAD} [smem+128], [%data], 128, [smem];
     {WAIT}
     barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;
     mad.lo.s32 %r4, %t, -4, smem; ld.shared.b32 %r0, [%r4+252]; setp.eq.u32 %p2, %r1, 0;
@@ -62,8 +61,7 @@ def test_the_unchanged_kernels_are_right(seed):
     data = np.arange(32, dtype=np.uint32)
     np.testing.assert_array_equal(run(INCREMENT, data, seed=seed), data + 1)
     np.testing.assert_array_equal(run(PRODUCT.replace("/*meanwhile*/", ""), threads=128, seed=seed).view("f4"), 16)
-    pair = {"blocks": 2, "directives": ".reqnctapercluster 2", "seed": seed}
-    np.testing.assert_array_equal(run(MULTICAST, data, **pair), data[::-1])
+    np.testing.assert_array_equal(run(PAIR, data, blocks=2, cluster=2, seed=seed), data[::-1])
 
 
 @pytest.mark.parametrize(
@@ -105,9 +103,9 @@ def test_mistakes_while_a_product_is_in_flight(meanwhile, message):
 
 
 def test_a_block_must_not_signal_its_peer_before_the_peer_is_ready():
-    text = changed(MULTICAST, "barrier.cluster.arrive; barrier.cluster.wait;", "")
-    with pytest.raises(Fault, match=r"no mbarrier has been initialised at 0x400 of block \([01], 0, 0\)"):
-        run(text, blocks=2, directives=".reqnctapercluster 2")
+    text = changed(PAIR, "barrier.cluster.arrive; barrier.cluster.wait;", "")
+    with pytest.raises(Fault, match=r"no mbarrier has been initialised at 0x400 of block [01]"):
+        run(text, blocks=2, cluster=2)
 
 
 def test_a_missing_barrier_shows_under_some_seeds_and_each_seed_repeats():

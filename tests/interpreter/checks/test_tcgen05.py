@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.interpreter import machine, ptx, tensor_map
+from tests.interpreter import machine, tensor_map
 from tests.interpreter.memory import Memory
 
 cutlass = pytest.importorskip("cutlass")
@@ -56,16 +56,16 @@ def test_a_product_built_from_the_dsls_layouts(product):
     a, b = (rng.integers(-8, 9, (rows, dsl_product.DEPTH)) for rows in (128 * product.blocks, product.columns))
     c = np.full((len(a), len(b)), np.nan, np.float32)
     addresses = [upload(memory, array) for array in (*(x.astype(DTYPES[product.dtype]) for x in (a, b)), c)]
-    machine.launch(
-        ptx.parse(compiled(product.trace, *[cutlass.Int64] * 3)),
+    machine.Launch(
+        compiled(product.trace, *[cutlass.Int64] * 3),
         memory,
-        grid=(product.blocks, 1, 1),
-        block=(dsl_product.THREADS, 1, 1),
+        blocks=product.blocks,
+        threads=dsl_product.THREADS,
         shared_bytes=dsl_product.SHARED_BYTES,
         parameters=[struct.pack("<Q", address) for address in addresses],
         seed=0,
         cluster=product.blocks,
-    )
+    ).run()
     np.testing.assert_array_equal(memory.view(addresses[2], c.nbytes).view(np.float32).reshape(c.shape), a @ b.T)
 
 
@@ -77,15 +77,15 @@ def run_small_attention(text, seed):
         tensor_map.encode(2, address, [64, len(array)], [128], [64, 128], 128)
         for address, array in zip(addresses, arrays, strict=True)
     ]
-    machine.launch(
-        ptx.parse(text),
+    machine.Launch(
+        text,
         memory,
-        grid=(2, 1, 1),
-        block=(small_attention.THREADS, 1, 1),
+        blocks=2,
+        threads=small_attention.THREADS,
         shared_bytes=small_attention.SHARED_BYTES,
         parameters=[*maps, struct.pack("<i", 3), struct.pack("<f", scale)],
         seed=seed,
-    )
+    ).run()
     q, k, v, _ = (array.astype(np.float64) for array in arrays)
     weights = np.exp2(q @ k.T * scale)
     out = memory.view(addresses[3], arrays[3].nbytes).view(ml_dtypes.bfloat16).reshape(q.shape).astype(np.float64)
