@@ -45,7 +45,8 @@ def _store(warp, space, addresses, data):
 @instruction(rf"ld{_WHERE}{_ITEMS}")
 def _load_items(warp, ordered, space, kind, target, address):
     size, addresses = int(kind[1:]) // 8 * len(target.names), _addresses(warp, address)
-    data = _load(warp, space, addresses := addresses if len(set(addresses)) > 1 else addresses[:1], size)
+    addresses = addresses if len(set(addresses)) > 1 else addresses[:1]  # most loads have one for all lanes
+    data = _load(warp, space, addresses, size)
     warp[target] = items = data.view(TYPES["b32" if kind == "f32" else kind]).T
     if ordered and warp.repeats(addresses, data.tobytes()):
         reason = f"a change of the {items[0, 0]} at {addresses[0]:#x}"

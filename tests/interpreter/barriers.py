@@ -69,7 +69,7 @@ class MBarrier:
 def _initialise(warp, address, count):
     for at, arrivals in ((warp.at(address, lane), warp.at(count, lane)) for lane in warp.each):
         require(at % 8 == 0 and 0 < arrivals < 1 << 20, f"an mbarrier at {at:#x} cannot count {arrivals} arrivals")
-        warp.block.shared.view(at, 8)
+        warp.block.shared.view(at, 8)  # checks the bounds
         warp.block.mbarriers[at] = MBarrier(at, arrivals)
 
 

@@ -30,7 +30,7 @@ class Block:
         cluster.append(self)
         self.shared, self.mbarriers = Shared(self.rank << RANK_SHIFT, START + launch.shared_bytes), {}
         program, threads = launch.program, np.arange(launch.threads).reshape(-1, 32)
-        symbols = {"_": 0, "%tid.x": threads, "%laneid": threads % 32, "%ctaid.x": index, "%nctaid.x": launch.blocks}
+        symbols = {"_": 0, "%tid.x": threads, "%ctaid.x": index, "%nctaid.x": launch.blocks}
         symbols |= dict.fromkeys(program.shared_symbols, self.shared.base + START)
         self.files = _register_files(program, len(threads), symbols | launch.symbols)
         self.warps = [Warp(self, i, {file: rows[i] for file, rows in self.files.items()}) for i in range(len(threads))]
@@ -38,8 +38,8 @@ class Block:
         self.warpgroups = [Barrier("its warpgroup", self.warps[i : i + 4]) for i in range(0, len(threads), 4)]
         self.cluster_barrier, self.pair = Barrier("the cluster's barrier", []), Barrier("the peer block", [])
         cluster[0].cluster_barrier.warps += self.warps
-        each = min(256, 65536 // (launch.threads * program.directives.get("minnctapersm", 1)) // 8 * 8)
-        self.register_counts, self.register_budget = [each] * len(threads), each * len(threads)
+        registers = min(256, 65536 // (launch.threads * program.directives.get("minnctapersm", 1)) // 8 * 8)
+        self.register_counts, self.register_budget = [registers] * len(threads), registers * len(threads)
         self.tensor_memory, self.overlaps_predecessor, self.exited = TensorMemory(), launch.overlaps, False
 
     def __str__(self):

@@ -19,7 +19,7 @@ def _chunks(offset, nbytes, swizzle_bytes):
 
 
 class _Copy:
-    """`box` is the data in the order of its `chunks`, and its `part` is what lies at `window` in global memory."""
+    """Between `near`, in shared memory, and `far`. Of the `box`, which fills `chunks`, only `part` is at `window`."""
 
     def __init__(self, warp, lane, near, far, size):
         self.shared, near, start = warp.block.shared, warp.at(near, lane), warp.at(far, lane)
@@ -27,14 +27,15 @@ class _Copy:
             require(start % 64 == 0 and near % 128 == 0, "a tensor map must be aligned to 64 bytes, and a box to 128")
             tiles = tensor_map.decode(warp.block.launch.parameter_at.get(start, b""))
             self.corner = warp.files[far.corner.file][far.corner.row, lane].tolist()
-            require(tiles.swizzle_bytes in (0, tiles.box[0] * tiles.strides[0]), "rows within a swizzle", Unsupported)
+            fills = tiles.swizzle_bytes in (0, tiles.box[0] * tiles.strides[0])
+            require(fills, "a row of the box is narrower than its swizzle", Unsupported)
         else:
             nbytes, self.corner = warp.at(size, lane), [0]
             require((start | near | nbytes) % 16 == 0, "the addresses and the size must be multiples of 16")
             tiles = tensor_map.TensorMap(start, (nbytes,), (1,), (nbytes,), 0)
         warp.block.global_memory().find(tiles.address)
         self.box, self.part, self.window = tiles.window(warp.block.launch.memory, self.corner)
-        self.shared.view(near, self.box.nbytes)
+        self.shared.view(near, self.box.nbytes)  # checks the bounds
         self.chunks, self.covered = _chunks(near - self.shared.base, self.box.nbytes, tiles.swizzle_bytes)
 
     def load(self, barrier):

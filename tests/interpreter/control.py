@@ -25,7 +25,7 @@ def _exit(warp):
 
 @instruction(r"bar\.warp\.sync")
 def _whole_warp(warp, members):
-    require(members.names[0] in (-1, 0xFFFF_FFFF), "the member mask must be the whole warp", Unsupported)
+    require(members.names[0] == -1 and len(warp.each) == 32, "the members must be the whole warp", Unsupported)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,20 +45,18 @@ def _shuffle(warp, mode, target, value, selector, control, members):
 @instruction(r"vote\.sync\.(?:any\.pred|ballot\.b32)")
 def _vote(warp, target, condition, members):
     _whole_warp(warp, members)
-    warp[target] = np.array((warp[condition] << LANES[warp.lanes]).sum())
+    warp[target] = np.array((warp[condition] << LANES).sum())
 
 
 @instruction(r"elect\.sync")
 def _elect(warp, leader, elected, members):
     _whole_warp(warp, members)
-    warp[leader], warp[elected] = warp.each[0], LANES[warp.lanes] == warp.each[0]
+    warp[leader], warp[elected] = 0, LANES == 0
 
 
-@instruction(
-    r"fence\.(?:acq_rel\.gpu|mbarrier_init\.release\.cluster|proxy\.async\.global)|wgmma\.fence\.sync\.aligned"
-)
+@instruction(r"fence\.(?:acq_rel\.gpu|mbarrier_init\.release\.cluster|proxy\.async\.global)|nanosleep\.u32")
 @instruction(r"prefetch\.(?:tensormap|global\.L2)|cp\.async\.bulk\.prefetch\.[\w.]+")
-@instruction(r"nanosleep\.u32|griddepcontrol\.launch_dependents")
+@instruction(r"wgmma\.fence\.sync\.aligned|griddepcontrol\.launch_dependents")
 def _no_effect(warp, *operands):
     """Memory is sequentially consistent here, and has no caches."""
 

@@ -26,7 +26,7 @@ class Step:
     def __init__(self, index, instructions, handler, arguments):
         self.instructions, self.handler, self.arguments = instructions, handler, arguments
         self.next = index + len(instructions)
-        self.line, self.text, opcode, _, self.guard, self.negated, _, _ = instructions[0]
+        self.line, self.text, opcode, self.guard, self.negated, *_ = instructions[0]
         self.converged = opcode.startswith("bar") or ".sync" in opcode  # every lane must get here first
         self.leaves = opcode.startswith(("bra", "ret"))  # the lanes that execute it do not go on to the next
         self.writes = {name for one in instructions for name in one.writes}
@@ -81,10 +81,10 @@ def _compute(warp, batches):
 @functools.lru_cache(maxsize=32)
 def decode(text):
     """The Program, and its steps by the index of their first instruction."""
-    program, runs, previous = Program(text), {}, False
+    program, runs, steps, previous = Program(text), {}, {}, False
     unknown = {i.opcode: f"PTX line {i.line}: unknown: {i.text}" for i in program.instructions if not find(i.opcode)}
     require(not unknown, "\n".join(unknown.values()), Unsupported)
-    labels = {one.writes[0] for one in program.instructions if one.opcode.startswith("bra")}
+    labels = {one.operands[0].names[0] for one in program.instructions if one.opcode.startswith("bra")}
     for index, one in enumerate(program.instructions):
         joins = find(one.opcode)[2] and not one.guard
         if not (joins and previous) or index in labels:
@@ -94,5 +94,5 @@ def decode(text):
     for index, run in runs.items():
         handler, groups, is_arithmetic = find(run[0].opcode)
         action = (_compute, [list(_batches(program, run))]) if is_arithmetic else (handler, [*groups, *run[0].operands])
-        runs[index] = Step(index, run, *action)
-    return program, runs
+        steps[index] = Step(index, run, *action)
+    return program, steps

@@ -297,8 +297,8 @@ class Driver:
         require(config.gridDimX > 0 and config.sharedMemBytes <= function.shared_bytes)
         require(config.gridDimY == config.gridDimZ == config.blockDimY == config.blockDimZ == 1, "NOT_SUPPORTED")
         require(not cluster or cluster.clusterDim.y == cluster.clusterDim.z == 1)
-        kernel, shape = function.kernel, (config.gridDimX, config.blockDimX, config.sharedMemBytes)
-        shape += (cluster.clusterDim.x if cluster else 1,)
+        kernel = function.kernel
+        shape = config.gridDimX, config.blockDimX, config.sharedMemBytes, cluster.clusterDim.x if cluster else 1
         pointers = (ctypes.c_uint64 * len(kernel.parameters)).from_address(table)
         values = {p.name: ctypes.string_at(at, p.size) for p, at in zip(kernel.parameters, pointers, strict=True)}
         launch = Launch(kernel, function.device, self._stream(config.hStream), config.gridDimX, overlaps, values)

@@ -19,8 +19,9 @@ class Launch:
     """A kernel's PTX on a grid along x. `seed` chooses how warps and asynchronous work interleave."""
 
     def __init__(self, text, memory, parameters, blocks, threads, shared_bytes, cluster=1, seed=0):
-        self.program, self.steps = program, _ = decode(text)
-        self.memory, self.blocks, self.threads, self.shared_bytes = memory, blocks, threads, shared_bytes
+        program, self.steps = decode(text)
+        self.program, self.memory = program, memory
+        self.blocks, self.threads, self.shared_bytes = blocks, threads, shared_bytes
         require(program.sizes == list(map(len, parameters)), f"the kernel's parameters have sizes {program.sizes}")
         require(0 < threads == program.directives.get("reqntid", threads) <= 1024, f"{threads} threads are refused")
         require(threads % 32 == 0, "a block ends in a part of a warp", Unsupported)
@@ -29,10 +30,8 @@ class Launch:
         addresses = {name: PARAMETERS_START + offset for name, offset in program.offsets.items()}
         self.parameter_at = dict(zip(addresses.values(), parameters, strict=True))
         values = {f"*{name}": int.from_bytes(self.parameter_at[at][:8], "little") for name, at in addresses.items()}
-        self.symbols, self.overlaps = (
-            addresses | values,
-            any(s.text == "griddepcontrol.wait" for s in self.steps.values()),
-        )
+        self.symbols = addresses | values
+        self.overlaps = any(step.text == "griddepcontrol.wait" for step in self.steps.values())
         self.random, self.warps, self.resident = random.Random(seed), [], 0
         self.unstarted = [range(first, first + cluster) for first in reversed(range(0, blocks, cluster))]
         self.in_flight = []  # functions that complete asynchronous work, in any order
@@ -41,12 +40,12 @@ class Launch:
     @np.errstate(all="ignore")
     def run(self):
         """The first warp that can run does, in an order that is reshuffled now and then: so some get far ahead."""
-        while self.warps or self.unstarted or self.in_flight:
+        while self.warps or self.unstarted:
             if self.unstarted and self.resident < USUAL_RESIDENT_BLOCKS:
                 self._admit()
             if self.random.random() < RESHUFFLE_CHANCE:
                 self.random.shuffle(self.warps)
-                if self.in_flight and self.warps and self.random.random() < RESHUFFLE_CHANCE:
+                if self.in_flight and self.random.random() < RESHUFFLE_CHANCE:
                     self._land()
             if warp := next((warp for warp in self.warps if warp.wait is None or warp.wait.ready()), None):
                 self._advance(warp)
@@ -57,6 +56,8 @@ class Launch:
             else:
                 self.warps.sort(key=lambda warp: (warp.block.index, warp.index))
                 raise Deadlock("\n".join(f"{warp} waits for {warp.wait.reason}" for warp in self.warps))
+        while self.in_flight:  # a commit that no one waited for
+            self._land()
         for copy, adds in self.unwritten.items():
             copy.store(adds)
 

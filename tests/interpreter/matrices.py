@@ -3,13 +3,16 @@
 import numpy as np
 
 from .arithmetic import TYPES
+from .errors import Unsupported, require
 from .shared import CHUNK, chunk_set, swizzled
 
 DEPTH_BYTES = 32  # of one instruction's operands, along the axis that is summed over
 
 
-def _chunks(descriptor, swizzle_bytes, rows, item_bytes, transposed):
+def _chunks(descriptor, rows, item_bytes, transposed):
     """By row and then depth; or if the operand is transposed, by depth and then row."""
+    require(descriptor >> 49 & 0x1FFF == 0, f"the matrix descriptor {descriptor:#x}", Unsupported)
+    swizzle_bytes = (0, 128, 64, 32)[descriptor >> 62 & 3]
     start, across, down = ((descriptor >> at & 0x3FFF) * CHUNK for at in (0, 16, 32))
     if transposed and not swizzle_bytes:
         across, down = down, across
@@ -19,11 +22,11 @@ def _chunks(descriptor, swizzle_bytes, rows, item_bytes, transposed):
 
 
 class Matrix:
-    """The operands of several instructions, side by side along their depth. Each is a descriptor and its swizzle."""
+    """The operands of several instructions, side by side along their depth."""
 
-    def __init__(self, operands, kind, rows, transposed):
+    def __init__(self, descriptors, kind, rows, transposed):
         self.dtype, self.transposed = np.dtype(TYPES[kind]), transposed
-        tables = [_chunks(*operand, rows, self.dtype.itemsize, transposed) for operand in operands]
+        tables = [_chunks(bits, rows, self.dtype.itemsize, transposed) for bits in descriptors]
         self.table = np.concatenate(tables, axis=0 if transposed else 1)
         self.covered = chunk_set(self.table.ravel().tolist())
 

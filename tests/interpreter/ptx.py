@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r"\[\s*([^\s,+\]]+)\s*(?:\+\s*([-\w]+))?\s*(?:,\s*(\{.*\})
 FILES = {"pred": "b1", "e4m3x2": "i2", "f16x2": "i4", "bf16x2": "i4", "f32x2": "i8", "bf16": "i2"}
 FILES |= {f"{letter}{bits}": f"i{max(bits // 8, 2)}" for letter in "busf" for bits in (8, 16, 32, 64)}
 
-Instruction = collections.namedtuple("Instruction", "line text opcode operands guard negated reads writes")
+Instruction = collections.namedtuple("Instruction", "line text opcode guard negated operands reads writes")
 
 
 @dataclass(eq=False, slots=True)
@@ -83,7 +83,7 @@ class Program:
         writes = operands[0].names if operands and rest[0] != "[" else ()
         reads = [name for operand in operands[bool(writes) :] for name in operand.names]
         guard = guard and self._operand(scopes, guard)
-        return Instruction(line, " ".join(text.split())[:120], opcode, operands, guard, bool(negated), reads, writes)
+        return Instruction(line, " ".join(text.split())[:120], opcode, guard, bool(negated), operands, reads, writes)
 
     def _operand(self, scopes, text, file="i8"):
         for scope in scopes:

@@ -13,7 +13,6 @@ from .tensor_memory import COMPLETE, FENCED, LANES, STARTED, Access, clock
 
 _GROUP = r"cta_group::([12])"
 _FORMATS = {("f16", 0): "f16", ("f16", 1): "bf16", ("f8f6f4", 0): "e4m3"}
-_SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 
 
 def _blocks(warp, group):
@@ -44,9 +43,9 @@ def _free(warp, group, address, count):
 
 @instruction(r"tcgen05\.(ld|st)\.sync\.aligned\.32x32b\.x\d+\.b32")
 def _move(warp, kind, *operands):
-    (registers, address), quarter = operands if kind == "ld" else operands[::-1], warp.index % 4
-    warp.accesses.append(Access(warp, kind, warp.uniform(address), len(registers.names), lane=32 * quarter))
-    cells = warp.block.tensor_memory.use(warp.accesses[-1], [quarter])[:, 32 * quarter : 32 * quarter + 32]
+    registers, address = operands if kind == "ld" else operands[::-1]
+    warp.accesses.append(Access(warp, kind, warp.uniform(address), len(registers.names), lane := warp.index % 4 * 32))
+    cells = warp.block.tensor_memory.use(warp.accesses[-1], [lane // 32])[:, lane : lane + 32]
     if kind == "ld":
         warp[registers] = cells
     else:
@@ -67,8 +66,8 @@ def _fence_after(warp):
 
 @functools.lru_cache(maxsize=4096)
 def operand(bits, kind, rows, transposed):
-    require(bits >> 46 & 0x7FFF == 1 and bits >> 61 & 7 in _SWIZZLES, f"the matrix descriptor {bits:#x}", Unsupported)
-    return Matrix([(bits, _SWIZZLES[bits >> 61 & 7])], kind, rows, transposed)
+    require(bits >> 46 & 7 == 1, f"the matrix descriptor {bits:#x} is not Blackwell's", Unsupported)
+    return Matrix([bits], kind, rows, transposed)
 
 
 def _issuer(warp):
@@ -90,7 +89,8 @@ def _multiply(warp, group, family, d, a, b, shape, *rest):
         warp.uncommitted.append(access.release)
         return block.tensor_memory.use(access)
 
-    (*masks, adds), blocks, lane, line = rest, _blocks(warp, group), _issuer(warp), warp.step.line
+    *masks, adds = rest
+    blocks, lane, line = _blocks(warp, group), _issuer(warp), warp.step.line
     require(not any(warp[mask].any() for mask in masks), "lanes of the output are disabled", Unsupported)
     bits = warp.at(shape, lane)
     code, columns, transposed_a, transposed_b = bits >> 7 & 7, (bits >> 17 & 63) * 8, bits >> 15 & 1, bits >> 16 & 1

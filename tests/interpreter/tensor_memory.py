@@ -67,8 +67,6 @@ class TensorMemory:
             for earlier in self.latest[quarter].values():
                 if earlier.first < stop and first < earlier.stop and not access.may_follow(earlier):
                     other = f"the {earlier.kind} of warp {earlier.warp.index} at PTX line {earlier.line}"
-                    raise Fault(
-                        f"column {max(first, earlier.first)} of tensor memory is used, but {other} {earlier.state}"
-                    )
+                    raise Fault(f"columns {first} to {stop} of tensor memory are used, but {other} {earlier.state}")
             self.latest[quarter][access.warp, access.kind, first, stop] = access
         return self.cells[first:stop]

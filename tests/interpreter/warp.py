@@ -24,11 +24,11 @@ def _lanes(mask):
 
 
 class Warp:
-    """`warp[operand]` reads or writes the lanes that execute the current step."""
+    """`warp[operand]` reads or writes the lanes that execute the current `step`, and `each` lists them."""
 
     def __init__(self, block, index, files):
         self.block, self.index, self.files, self.running = block, index, files, self._run()
-        self.live, self.paths = WHOLE, {0: WHOLE}  # lanes by their next instruction
+        self.live, self.paths = WHOLE, {0: WHOLE}  # the lanes that have not exited, and those by their next step
         self.wait, self.last_poll, self.branches = None, None, 0
         self.cluster_wait = Wait(lambda: False, "the cluster's barrier, at which it has not arrived")
         self.unpublished = 0  # its writes to shared memory since it last arrived at a barrier

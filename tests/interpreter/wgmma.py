@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from .decode import instruction
-from .errors import Fault, Unsupported, require
+from .errors import Fault, require
 from .matrices import Matrix
 
 _Issued = collections.namedtuple("_Issued", "d kind flags a_in_registers a b adds")
@@ -20,7 +20,8 @@ class _Hold:
     """Until it is released, the warp may neither use the registers in `results` nor write those in `operands`."""
 
     def __init__(self, line):
-        self.owner, self.results, self.operands, self.ends = f"the wgmma of PTX line {line}", set(), set(), None
+        self.owner, self.results, self.operands = f"the wgmma of PTX line {line}", set(), set()
+        self.ends = None  # once the group is committed, the functions that end its reads of shared memory
 
     def check(self, step):
         if self.results.isdisjoint(step.uses) and self.operands.isdisjoint(step.writes):
@@ -35,20 +36,16 @@ class _Hold:
                 raise Fault(f"PTX line {one.line} overwrites an operand of {self.owner} before waiting for it")
 
 
-def _matrix(descriptors, *shape):
-    require(not any(bits >> 49 & 7 for bits in descriptors), "a matrix descriptor has a base offset", Unsupported)
-    return Matrix([(bits, (0, 128, 64, 32)[bits >> 62 & 3]) for bits in descriptors], *shape)
-
-
 class _Product:
     """Consecutive instructions of one form that add to one accumulator, computed as one."""
 
     def __init__(self, chain):
         self.first = first = chain[0]
         sign_a, sign_b, *transposed = (flag.names[0] for flag in first.flags)
-        self.sign, (*_, transposed_a, transposed_b), a = sign_a * sign_b, (0, 0, *transposed), [one.a for one in chain]
-        self.b = _matrix([one.b for one in chain], first.kind, 2 * len(first.d.row), transposed_b)
-        self.a = np.ravel([x.row for x in a]) if first.a_in_registers else _matrix(a, first.kind, 64, transposed_a)
+        transposed_a, transposed_b = (0, 0, *transposed)[-2:]  # fp8 has neither flag, and A in registers has none
+        self.sign, a = sign_a * sign_b, [one.a for one in chain]
+        self.a = np.ravel([x.row for x in a]) if first.a_in_registers else Matrix(a, first.kind, 64, transposed_a)
+        self.b = Matrix([one.b for one in chain], first.kind, 2 * len(first.d.row), transposed_b)
         self.covered = self.b.covered if first.a_in_registers else self.b.covered | self.a.covered
 
     def compute(self, shared, registers):

@@ -143,3 +143,66 @@ def test_blocks_take_turns_through_a_flag_in_global_memory():
     assert run(text, blocks=5)[:6].tolist() == [5, 4, 3, 2, 1, 0]
     with pytest.raises(Deadlock, match="waits for a change of the 0 at"):
         run(text, blocks=4)
+
+
+ALLOCATE = "tcgen05.alloc.cta_group::1.sync.aligned.b32 [smem], 32; ld.shared.b32 %r1, [smem];"
+READ_COLUMN = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r0},"
+BARRIER = f"{ELECT} @%p1 mbarrier.init.shared.b64 [smem], 1;"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("bar.sync 16;", "no barrier 16"),
+        ("bar.sync 1, 48;", "cannot count 48 threads"),
+        ("bar.arrive 1, 64; bar.arrive 1, 96;", "disagree on the count"),
+        ("bar.sync %t;", "differs between lanes"),
+        (f"{ELECT} @%p1 bar.sync 0;", "only some lanes"),
+        ("barrier.cluster.wait;", "at which it has not arrived"),
+        ("shfl.sync.idx.b32 %r0, %t, 0, 31, 3;", "the whole warp"),
+        ("mov.u32 %r0, %clock;", "unknown operand %clock"),
+        ("mbarrier.init.shared.b64 [smem+4], 1;", "an mbarrier at 0x404"),
+        ("mbarrier.init.shared.b64 [smem], 0;", "cannot count 0 arrivals"),
+        ("mbarrier.init.shared.b64 [smem+16384], 1;", "outside the block's memory"),
+        (f"{BARRIER} mbarrier.arrive.expect_tx.shared.b64 _, [smem], 16;", "overflow of the mbarrier"),
+        (f"{BARRIER} mbarrier.arrive.shared::cluster.b64 _, [smem+0x1000000];", "no block of rank 1"),
+        ("ld.shared.b32 %r0, [smem+-4];", "outside the block's memory"),
+        (f"{BARRIER} @%p1 {LOAD} [smem+128], [%data], 24, [smem];", "multiples of 16"),
+        (f"{BARRIER} @%p1 {LOAD} [smem+128], [%data], 16, [smem+0x1000000];", "in another block"),
+        (f"{BARRIER} {LOAD} [smem+128], [%data], 16, [smem];", "overwritten while a copy into it is in flight"),
+        (f"{BARRIER} @%p1 {LOAD} [smem+128], [%data], 16, [smem];", "given up while a copy into it is in flight"),
+        ("cp.async.bulk.global.shared::cta.bulk_group [%data], [smem], 16;", "given up while the store"),
+        ("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%data, {0}], [smem];", "not point at a tensor map"),
+        ("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%data, {0}], [smem+64];", "a box to 128"),
+        (ALLOCATE * 2, "cannot be allocated now"),
+        (f"{ALLOCATE} {READ_COLUMN} [0];", "not allocated"),
+        (f"{ALLOCATE} {READ_COLUMN} [%r1+0x200000];", "has lane 32, not 0"),
+        (f"{ALLOCATE} tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r1, 16;", "16 of 32 columns"),
+        ("tcgen05.commit.cta_group::1.mbarrier::arrive::one.b64 [smem];", "from one lane"),
+    ],
+)
+def test_mistakes_with_operands(text, message):
+    with pytest.raises(Fault, match=message):
+        run(text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("fence.proxy.async; bar.sync 0;", "bar.sync 0;", "no fence.proxy.async"),
+        ("mov.b64 %d0, 0x1000080040;", "shr.u32 %r2, %t, 5; mad.wide.u32 %d0, %r2, 1, 0x80040;", "other wgmmas"),
+        ("0x1000080040", "0x1000080000", "outside the block's memory"),
+        ("0x1000080040", "0x2001000080040", "the matrix descriptor"),
+    ],
+)
+def test_mistakes_with_the_operands_of_a_product(old, new, message):
+    with pytest.raises(Fault, match=message):
+        run(changed(PRODUCT.replace("/*meanwhile*/", ""), old, new), threads=128)
+
+
+def test_a_block_that_has_exited_cannot_be_signalled():
+    text = f"""{BARRIER} barrier.cluster.arrive; mov.u32 %r1, %ctaid.x; setp.eq.u32 %p2, %r1, 1; @%p2 ret;
+        barrier.cluster.wait; barrier.cluster.arrive; barrier.cluster.wait;
+        @%p1 mbarrier.arrive.shared::cluster.b64 _, [smem+0x1000000];"""
+    with pytest.raises(Fault, match="has exited"):
+        run(text, blocks=2, cluster=2)
