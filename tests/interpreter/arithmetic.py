@@ -25,9 +25,10 @@ def _pair(bits, low, high):
 
 
 def _narrow(kind, high, low):
-    """Rounds to nearest, ties to even."""
-    size = np.dtype(TYPES[kind]).itemsize
-    return _pair(16 * size, *(values.astype(TYPES[kind]).view(f"u{size}") for values in (low, high)))
+    """Rounds to nearest, ties to even. A NaN has every bit set but the sign."""
+    values, size = np.array([low, high]), np.dtype(TYPES[kind]).itemsize
+    codes = np.where(np.isnan(values), (1 << 8 * size - 1) - 1, values.astype(TYPES[kind]).view(f"u{size}"))
+    return _pair(16 * size, *codes)
 
 
 def _compare_floats(relation, unordered, a, b):

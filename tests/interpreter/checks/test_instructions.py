@@ -105,6 +105,7 @@ def test_narrowing_rounds_to_nearest_even(kind, bits, values):
     codes, ties = np.arange(len(values)), values[:-1] + np.diff(values) / 2
     np.testing.assert_array_equal(narrow(-values), codes | 1 << bits - 1)
     np.testing.assert_array_equal(narrow(ties), codes[1:] & ~1)
+    assert narrow(np.float32([-np.nan])) == (1 << bits - 1) - 1
     np.testing.assert_array_equal(narrow(np.nextafter(ties, np.inf)), codes[1:])
 
 
