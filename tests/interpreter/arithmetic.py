@@ -15,8 +15,8 @@ TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16, "e4m3
 TYPES |= {f"{letter}{bits}": f"{code}{bits // 8}" for letter, code in ("bu", "uu", "si") for bits in (8, 16, 32, 64)}
 
 
-def _wide(a, b, addend=0):
-    return a.astype(f"{a.dtype.kind}{2 * a.itemsize}") * b + addend
+def _wide(a, b):
+    return a.astype(f"{a.dtype.kind}{2 * a.itemsize}") * b
 
 
 def _pair(bits, low, high):
@@ -56,7 +56,7 @@ _FLOAT = {
 _INTEGER = {
     "add": np.add, "sub": np.subtract, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "popc": np.bitwise_count,
-    "mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c, "mul.wide": _wide, "mad.wide": _wide,
+    "mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c, "mul.wide": _wide,
     "div": lambda a, b: np.where(b == 0, ~b, (a - np.fmod(a, b)) // b),
     "rem": lambda a, b: np.where(b == 0, ~b, np.fmod(a, b)),
     "shl": lambda a, count: a << np.minimum(count.astype("u4"), 64).astype(a.dtype),

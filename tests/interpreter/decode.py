@@ -53,6 +53,7 @@ def _batches(program, run):
     """Gathers independent instructions of one opcode into one NumPy call: a softmax has dozens of each."""
     written, read, groups = collections.Counter(), collections.Counter(), collections.defaultdict(list)
     for one in run:
+        require(all(len(operand.names) == 1 for operand in one.operands), f"a vector in `{one.text}`", Unsupported)
         (result,), (target, *sources) = one.writes, one.operands
         level = written[result] = 1 + max(read[result], written[result], *(written[name] for name in one.reads))
         for name in one.reads:

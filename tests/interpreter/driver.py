@@ -119,14 +119,14 @@ class Driver:
         graph = self.captures.get(self._stream(stream))
         work() if graph is None else graph.append(work)
 
-    def _outside_capture(self, *_):
+    def _outside_capture(self):
         require(not self.captures or self.thread.mode.name.endswith("RELAXED"), "STREAM_CAPTURE_UNSUPPORTED")
         return self.CtxGetDevice()
 
     def _destroy(self, handle):
         del self.objects[int(handle)]
 
-    CtxSynchronize = EventQuery = _outside_capture
+    CtxSynchronize = _outside_capture
     StreamDestroy = EventDestroy = GraphDestroy = GraphExecDestroy = _destroy
 
     def Init(self, flags):
@@ -179,6 +179,9 @@ class Driver:
 
     def EventRecord(self, event, stream):
         self._object(event).graph = self.captures.get(self._stream(stream))
+
+    def EventQuery(self, event):
+        self._outside_capture()
 
     def StreamWaitEvent(self, stream, event, flags):
         if (graph := self._object(event).graph) is not None:
@@ -276,7 +279,9 @@ class Driver:
         require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES") and value <= machine.MOST_SHARED_BYTES)
         self._object(function).shared_bytes = value
 
-    def TensorMapEncodeTiled(self, element, rank, address, dims, strides, box, steps, interleave, swizzle, *_) -> _map:
+    def TensorMapEncodeTiled(
+        self, element, rank, address, dims, strides, box, steps, interleave, swizzle, promotion, fill
+    ) -> _map:
         self.CtxGetDevice()
         item_bytes, axes = _ITEM_BYTES[element.name.rpartition("_")[2]], ([*map(int, x)] for x in (dims, strides, box))
         with contextlib.suppress(tensor_map.Refused):

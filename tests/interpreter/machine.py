@@ -31,7 +31,7 @@ class Launch:
         self.parameter_at = dict(zip(addresses.values(), parameters, strict=True))
         values = {f"*{name}": int.from_bytes(self.parameter_at[at][:8], "little") for name, at in addresses.items()}
         self.symbols = addresses | values
-        self.overlaps = any(step.text == "griddepcontrol.wait" for step in self.steps.values())
+        self.overlaps = any(one.opcode == "griddepcontrol.wait" for one in program.instructions)
         self.random, self.warps, self.resident = random.Random(seed), [], 0
         self.unstarted = [range(first, first + cluster) for first in reversed(range(0, blocks, cluster))]
         self.in_flight = []  # functions that complete asynchronous work, in any order

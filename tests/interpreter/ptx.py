@@ -16,6 +16,7 @@ _REWRITES = {  # after these, arithmetic has one result and no vectors, and `*na
     r"ld\.param\.(\w+\s[^,]*),\s*\[([\w$]+)\]": r"mov.\1, *\2",
 }
 _PARAMETER = re.compile(r"\s*\.param\s+(?:\.align (\d+)\s+)?\.[busf](\d+)\s.*?([\w$]+)(?:\[(\d+)\])?\s*")
+_DIRECTIVES = re.compile(r"(?:\s*\.(?:reqntid \d+(?:, 1)*|minnctapersm \d+))*\s*")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|\.reg\s*\.(\w+)([^;]*);|([^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,|\s]+")
@@ -44,7 +45,7 @@ class Program:
         require(text.count(".entry") == 1, "the module must have one kernel", Unsupported)
         entry = re.search(r"\.entry\s+[\w$]+\s*\(([^)]*)\)([^{]*)\{", text)
         self.directives = {name: int(number) for name, number in re.findall(r"\.(\w+)\s+(\d+)", entry[2])}
-        require(self.directives.keys() <= {"reqntid", "minnctapersm"}, f"the directives {entry[2]}", Unsupported)
+        require(_DIRECTIVES.fullmatch(entry[2]), f"the directives {entry[2]}", Unsupported)
         self.shared_symbols = re.findall(r"\.extern \.shared .* ([\w$]+)\[\];", text)
         self.offsets, self.sizes, end = {}, [], 0  # of the parameters
         for alignment, bits, name, count in (_PARAMETER.fullmatch(one).groups() for one in entry[1].split(",")):

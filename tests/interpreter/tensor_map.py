@@ -41,7 +41,7 @@ class TensorMap(NamedTuple):
 
 def encode(item_bytes, address, dims, byte_strides, box, swizzle_bytes):
     """As the driver takes them: axes innermost first, and no stride for the innermost."""
-    rank, row_bytes, unused = len(dims), box[0] * item_bytes, (0,) * (5 - len(dims))
+    rank, row_bytes, unused = len(dims), box[0] * item_bytes if box else 0, (0,) * (5 - len(dims))
     rules = {
         "there are 1 to 5 axes": 1 <= rank <= 5 and len(box) == len(byte_strides) + 1 == rank,
         "items have 1, 2, 4 or 8 bytes": item_bytes in (1, 2, 4, 8),

@@ -138,7 +138,8 @@ def test_blocks_take_turns_through_a_flag_in_global_memory():
     text = """
         mov.u32 %r1, %ctaid.x; sub.s32 %r2, 4, %r1; setp.ne.u32 %p1, %t, 0; @%p1 bra done;
         again: ld.acquire.gpu.global.b32 %r0, [%data]; setp.ne.u32 %p0, %r0, %r2; @%p0 bra again;
-        mad.wide.u32 %d0, %r0, 4, %data; st.global.b32 [%d0+4], %r1; red.release.gpu.global.add.s32 [%data], 1;
+        mul.wide.u32 %d0, %r0, 4; add.s64 %d0, %d0, %data;
+        st.global.b32 [%d0+4], %r1; red.release.gpu.global.add.s32 [%data], 1;
         done: bar.sync 0;"""
     assert run(text, blocks=5)[:6].tolist() == [5, 4, 3, 2, 1, 0]
     with pytest.raises(Deadlock, match="waits for a change of the 0 at"):
@@ -160,6 +161,8 @@ BARRIER = f"{ELECT} @%p1 mbarrier.init.shared.b64 [smem], 1;"
         (f"{ELECT} @%p1 bar.sync 0;", "only some lanes"),
         ("barrier.cluster.wait;", "at which it has not arrived"),
         ("shfl.sync.idx.b32 %r0, %t, 0, 31, 3;", "the whole warp"),
+        ("ld.global.b32 %r0, [%mine]; @%p0 griddepcontrol.wait;", "before griddepcontrol.wait"),
+        ("mov.b64 %d0, {1, 2, 3, 4};", "a vector in"),
         ("mov.u32 %r0, %clock;", "unknown operand %clock"),
         ("mbarrier.init.shared.b64 [smem+4], 1;", "an mbarrier at 0x404"),
         ("mbarrier.init.shared.b64 [smem], 0;", "cannot count 0 arrivals"),
@@ -190,7 +193,11 @@ def test_mistakes_with_operands(text, message):
     ("old", "new", "message"),
     [
         ("fence.proxy.async; bar.sync 0;", "bar.sync 0;", "no fence.proxy.async"),
-        ("mov.b64 %d0, 0x1000080040;", "shr.u32 %r2, %t, 5; mad.wide.u32 %d0, %r2, 1, 0x80040;", "other wgmmas"),
+        (
+            "mov.b64 %d0, 0x1000080040;",
+            "shr.u32 %r2, %t, 5; add.s32 %r2, %r2, 64; cvt.u64.u32 %d0, %r2;",
+            "other wgmmas",
+        ),
         ("0x1000080040", "0x1000080000", "outside the block's memory"),
         ("0x1000080040", "0x2001000080040", "the matrix descriptor"),
     ],
@@ -206,3 +213,9 @@ def test_a_block_that_has_exited_cannot_be_signalled():
         @%p1 mbarrier.arrive.shared::cluster.b64 _, [smem+0x1000000];"""
     with pytest.raises(Fault, match="has exited"):
         run(text, blocks=2, cluster=2)
+
+
+@pytest.mark.parametrize(("shape", "message"), [("64, 1, 1", "32 threads"), ("32, 2, 1", "the directives")])
+def test_a_block_must_have_the_shape_that_its_kernel_requires(shape, message):
+    with pytest.raises(Fault, match=message):
+        run("", directives=f".reqntid {shape}")
