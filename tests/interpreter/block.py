@@ -40,10 +40,14 @@ class Block:
         cluster[0].cluster_barrier.warps += self.warps
         registers = min(256, 65536 // (launch.threads * program.directives.get("minnctapersm", 1)) // 8 * 8)
         self.register_counts, self.register_budget = [registers] * len(threads), registers * len(threads)
-        self.tensor_memory, self.overlaps_predecessor, self.exited = TensorMemory(), launch.overlaps, False
+        self.tensor_memory, self.overlaps_predecessor = TensorMemory(), launch.overlaps
 
     def __str__(self):
         return f"block {self.index}"
+
+    @property
+    def exited(self):
+        return not any(warp.live for warp in self.warps)
 
     def peer(self, rank):
         require(0 <= rank < len(self.cluster), f"the cluster has no block of rank {rank}")
@@ -64,7 +68,7 @@ class Block:
         """Called when a warp has exited."""
         for barrier in [*self.barriers, self.cluster[0].cluster_barrier]:
             barrier.settle()
-        if not any(warp.live for warp in self.warps):
-            self.exited, self.launch.resident = True, self.launch.resident - 1
+        if self.exited:
+            self.launch.resident -= 1
             self.shared.check(-1, "given up")
             require(not self.tensor_memory.allocated, "the block exits with tensor memory allocated")

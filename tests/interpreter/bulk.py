@@ -88,4 +88,5 @@ def _wait(warp, only_reads, count):
             end_read()
             if not only_reads:
                 copy.store(warp.block.launch.unwritten.pop(copy))
-        del warp.bulk_groups[lane][: 0 if only_reads else len(finished)]
+        if not only_reads:
+            del warp.bulk_groups[lane][: len(finished)]

@@ -52,11 +52,18 @@ def _move(warp, kind, *operands):
         cells[...] = warp[registers]
 
 
-@instruction(r"tcgen05\.(?:wait::(ld|st)\.sync\.aligned|fence::before_thread_sync)")
-def _wait_or_fence(warp, awaited):
+@instruction(r"tcgen05\.wait::(ld|st)\.sync\.aligned")
+def _wait(warp, kind):
     for access in warp.accesses:
-        if access.state is (STARTED if awaited else COMPLETE) and awaited in (None, access.kind):
-            access.state = COMPLETE if awaited else FENCED
+        if access.state is STARTED and access.kind == kind:
+            access.state = COMPLETE
+
+
+@instruction(r"tcgen05\.fence::before_thread_sync")
+def _fence_before(warp):
+    for access in warp.accesses:
+        if access.state is COMPLETE:
+            access.state = FENCED
 
 
 @instruction(r"tcgen05\.fence::after_thread_sync")
