@@ -37,7 +37,7 @@ class ForwardTypes:
 
 
 def forward_types(spec: Spec) -> ForwardTypes:
-    weights = "float16" if spec.kv_dtype == FP8 else spec.dtype
+    weights = "float16" if spec.kv_dtype == FP8 and not spec.values_in_keys else spec.dtype
     return ForwardTypes(weights, "bfloat16" if spec.dtype == FP8 else spec.dtype)
 
 

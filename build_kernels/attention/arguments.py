@@ -31,6 +31,8 @@ class Cache:
     """Whether each key is read by one block alone, and so need not stay in L2."""
     pages: Int32
     """In the pool."""
+    reach: Int32
+    """A copy that starts more than this before the diagonal is outside the window, and its page may have been freed."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Order:
     """A block's share is then thought of as up to `most_rounds` pieces, but as fewer if they would be below this."""
     starts_at_diagonal: Int32
     """Whether a biased kernel takes the tile at the diagonal first. With ALiBi, later tiles then raise no reference."""
+    stretch_tiles: Int32
+    """If not zero, tiles of keys start at multiples of their size, and pieces at multiples of so many: see `joins`."""
+    first_carry: Int32
+    """The partial row at which the blocks' carries start, each with the rows of one piece."""
 
 
 @dataclass(frozen=True)

@@ -88,18 +88,23 @@ class Writer:
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
-        factors, results, whole = [], self.results, work.partial < 0
-        for r, place in enumerate(self.places):
-            sink = self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)
-            norm = totals[r].finish(sink)
+        factors = []
+        for place, total in zip(self.places, totals, strict=True):
+            norm = total.finish(self.sink(work, place))
             factors.append(norm.factor * work.value_scale)
-            with when((~whole | (results.lse.address != 0)) & _owned(work, place) & (self.columns.first == 0)):
-                partials, row = results.partials, self._partial_row(work, place)
-                address = where(whole, _address(results.lse, work, place), element(partials.lses, row))
-                store(address, [spread_nan(work.value_scale, norm.lse)])
-                with when(~whole & (partials.excesses != 0)):
-                    store(element(partials.excesses, row), [norm.excess])
+            self.write_lse(work, place, spread_nan(work.value_scale, norm.lse), norm.excess)
         return factors
+
+    def sink(self, work: Work, place: Place) -> Float32:
+        return self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)
+
+    def write_lse(self, work: Work, place: Place, lse: Float32, excess: Float32) -> None:
+        results, whole = self.results, work.partial < 0
+        with when((~whole | (results.lse.address != 0)) & is_owned(work, place) & (self.columns.first == 0)):
+            partials, row = results.partials, self.partial_row(work, place)
+            store(where(whole, _address(results.lse, work, place), element(partials.lses, row)), [lse])
+            with when(~whole & (partials.excesses != 0)):
+                store(element(partials.excesses, row), [excess])
 
     def write(self, work: Work, rows: Rows, factors: Sequence[Float32]) -> None:
         def normalised(r: int) -> list[Float32]:
@@ -108,23 +113,27 @@ class Writer:
         def whole() -> None:
             for r, place in enumerate(self.places):
                 address = _address(self.results.out, work, place) + Int64(2 * self.first_column)
-                width = where(_owned(work, place), self.results.value_dim - self.first_column, 0)
+                width = where(is_owned(work, place), self.results.value_dim - self.first_column, 0)
                 store_row(address, pack(normalised(r), self.dtype), width, self.columns)
 
         def partial() -> None:
             for r, place in enumerate(self.places):
-                with when(_owned(work, place)):
-                    self._write_partial(self._partial_row(work, place), normalised(r))
+                with when(is_owned(work, place)):
+                    self._write_partial(self.partial_row(work, place), normalised(r))
 
         either(work.partial < 0, whole, partial)
 
     def _write_partial(self, index: Int32, row: Sequence[Float32]) -> None:
-        first, dim = self.first_column + self.columns.first, self.results.value_dim
-        address = element(self.results.partials.values, index, 4 * dim) + Int64(4 * first)
+        address, width = self.partial_values(index)
         for i in range(0, len(row), 2):
-            store(address + 4 * self.columns.offset(i), row[i : i + 2], only_if=dim - first > self.columns.offset(i))
+            store(address + 4 * self.columns.offset(i), row[i : i + 2], only_if=width > self.columns.offset(i))
 
-    def _partial_row(self, work: Work, place: Place) -> Int32:
+    def partial_values(self, index: Int32) -> tuple[Pointer, Int32]:
+        """Where this thread's first column of a partial row lies, and how many columns there are from it on."""
+        first, dim = self.first_column + self.columns.first, self.results.value_dim
+        return element(self.results.partials.values, index, 4 * dim) + Int64(4 * first), dim - first
+
+    def partial_row(self, work: Work, place: Place) -> Int32:
         return work.partial + place.token * self.results.partials.token_rows + place.head
 
 
@@ -139,7 +148,7 @@ def store_row(address: Pointer, words: Sequence[Int32], width: Int32, columns: C
         store(address + 2 * i * period, transpose(run) if lanes > 1 else run, only_if=width > i * period)
 
 
-def _owned(work: Work, place: Place) -> Boolean:
+def is_owned(work: Work, place: Place) -> Boolean:
     return place.used & (place.token < work.tokens) & (place.head >= work.skipped_heads)
 
 

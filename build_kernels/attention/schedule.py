@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.picks import Picks
 from build_kernels.attention.shares import by_guessed_shares, by_shares
 from build_kernels.attention.tickets import Tickets
 from build_kernels.attention.units import Shape, Units
@@ -28,13 +29,15 @@ def schedule(
     queue: Queue,
     custom: Custom | None,
     prefetch: Callable[[Work], None] | None = None,
+    picks: Picks | None = None,
 ) -> None:
     """Fills the queue and closes it.
 
     Given `prefetch`, it gets ahead of the launch before: it works its share out from lengths that it checks later, and
     prefetches for its first work. That takes more registers.
     """
-    units, order, sequences = Units(arguments, shape, queue, custom, prefetch), arguments.order, arguments.sequences
+    units = Units(arguments, shape, queue, custom, prefetch, picks)
+    order, sequences = arguments.order, arguments.sequences
     tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.seqlens_k | sequences.q_offsets
     guessed = (order.team != 0) & (sequences.count <= WARP) & bool(prefetch)
     records_cuts = (order.splits > 1) | (order.partial_tiles != 0)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from cutlass import Float32
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.picks import Picks, PicksOrMask
 from build_kernels.attention.scores import Change, Held, Mask, Scale, ScaleCapAndSlope, SignAndMask
 from build_kernels.attention.variant_scores import Functions, KeyRange
 from build_kernels.attention.variants import Custom
@@ -25,7 +26,14 @@ class Scorer:
     """If scores are only masked, the size of their scale is left to the softmax, where it costs nothing."""
 
     def __init__(
-        self, held: Held, spec: Spec, arguments: ForwardArguments, custom: Custom | None, group: Value, tile_k: int
+        self,
+        held: Held,
+        spec: Spec,
+        arguments: ForwardArguments,
+        custom: Custom | None,
+        group: Value,
+        tile_k: int,
+        picks: Picks | None = None,
     ) -> None:
         self._tile_k, self._pivots = tile_k, spec.biased
         self._pivot, self._tiles = Variable(0), Variable(0)
@@ -33,15 +41,16 @@ class Scorer:
         has_descales = spec.kv_dtype == FP8
         if spec.biased:
             self._changes.append(ScaleCapAndSlope(held, arguments.scoring))
-        elif custom and (custom.defines("score") or has_descales):
+        elif (custom and custom.defines("score")) or (has_descales and (custom or picks)):
             self._changes.append(Scale(held))
         self._scales = bool(self._changes)
         if custom:
             self._changes.append(Functions(held, custom, tile_k))
         if custom and custom.defines("first"):
             self._changes.append(KeyRange(held, custom, tile_k))
-        mask = SignAndMask if has_descales and not self._scales else Mask
-        self._changes.append(mask(held, arguments.window, arguments.packing, group, tile_k))
+        kind = SignAndMask if has_descales and not self._scales else Mask
+        mask = kind(held, arguments.window, arguments.packing, group, tile_k)
+        self._changes.append(PicksOrMask(held, picks, mask, tile_k) if picks else mask)
 
     def begin(self, work: Work) -> Float32:
         """Prepares for new work, and returns the factor that turns a score into an exponent of two."""

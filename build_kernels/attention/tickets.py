@@ -7,22 +7,26 @@ back and forth. With `splits`, each tile is cut into that many pieces with a tic
 Tickets can also balance themselves. Every block adds up the launch's work from the lengths, and takes a fraction of its
 share as the grain. A sequence is flat if all its tiles see about as many keys, as in a short chunk of a long prompt.
 Flat sequences that are longer than the grain are cut to it, and come first; then those nearly as long; then the rest.
+
+With fixed stretches of keys (see `joins`), a tile that is cut has a piece for each. A block that gets an uncut tile
+takes its stretches one after another.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Int32
 
 from build_kernels.attention.sequences import Sequence, Walk
-from build_kernels.attention.units import Unit, Units
+from build_kernels.attention.units import Keys, Unit, Units
 from build_kernels.device.memory import fetch_add
 from build_kernels.device.threads import (
     from_lane,
     lane_index,
 )
 from build_kernels.device.tracing import (
+    Value,
     Variable,
     ceil_div,
     clamp,
@@ -49,6 +53,15 @@ def in_sections(ticket: Int32, slabs: Int32, tiles: Int32, section_tiles: Int32)
     return first + within % width, tiles - 1 - within // width
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """`count` runs of `size` tiles of keys. The first lacks `lead` tiles, and the last may lack some too."""
+
+    size: Int32
+    lead: Int32
+    count: Int32
+
+
 class Tickets:
     def __init__(self, units: Units) -> None:
         self._units, self._arguments = units, units.arguments
@@ -61,7 +74,7 @@ class Tickets:
             self._grain.value = self._find_grain()
         places = sequences.count * where(self._balances, RANKS, 1)  # a sequence has one in each rank
         walk, wait_until_low = Walk(places, self._tickets_at), units.queue.running_low.waiter()
-        ticket = Variable(units.block)
+        ticket, stretch = Variable(units.block), Variable(0)
         index, slab, tile, piece, splits, slot = (Variable(0) for _ in range(6))
 
         def walked() -> None:
@@ -93,14 +106,16 @@ class Tickets:
 
         with repeat(more):
             unit = units.unit(sequences[index.value], slab.value, tile.value)
-            queued = self._put(unit, piece.value, splits.value, slot.value, ticket.value)
-            ticket.value += 2 * (units.blocks - ticket.value % units.blocks) - 1  # its mirror image in the next wave
-            with when(order.counter != 0):
-                with when(queued):
-                    wait_until_low()  # a ticket drawn any sooner might be better taken by another block
-                with when(lane_index() == 0):
-                    ticket.value = units.blocks + fetch_add(order.counter, 1)
-                ticket.value = from_lane(ticket.value, 0)
+            queued, goes_on = self._put(unit, piece.value, splits.value, slot.value, ticket.value, stretch.value)
+            stretch.value = where(goes_on, stretch.value + 1, 0)
+            with when(queued & (order.counter != 0)):
+                wait_until_low()  # a ticket drawn any sooner might be better taken by another block
+            with when(~goes_on):
+                ticket.value += 2 * (units.blocks - ticket.value % units.blocks) - 1  # mirrored in the next wave
+                with when(order.counter != 0):
+                    with when(lane_index() == 0):
+                        ticket.value = units.blocks + fetch_add(order.counter, 1)
+                    ticket.value = from_lane(ticket.value, 0)
 
     def _find_grain(self) -> Int32:
         def cost(index: Int32) -> Int32:
@@ -129,6 +144,8 @@ class Tickets:
             is_flat = FLAT_RATIO * shortest >= longest
             pieces = (longest + where(longest < 8 * grain, 3 * grain >> 2, 0)) // grain
             splits.value = where(is_flat & (longest >= 2 * self._order.least_share), maximum(pieces, 1), 1)
+            with when((splits.value > 1) & (self._order.stretch_tiles != 0)):
+                splits.value = self._pieces(self._units.keys(sequence, 0, sequence.queries.length), 1).count
             rank.value = where(splits.value > 1, 0, where(is_flat & (4 * longest > grain), 1, 2))
         return splits.value, rank.value
 
@@ -143,22 +160,37 @@ class Tickets:
         splits, own_rank = self._cutting(sequence)
         return where(rank == own_rank, self._units.count(sequence) * self._arguments.packing.slabs * splits, 0)
 
-    def _put(self, unit: Unit, piece: Int32, splits: Int32, slot: Int32, ticket: Int32) -> Boolean:
-        """Queues one of a unit's pieces, unless it has too few keys to have that one."""
+    def _pieces(self, keys: Keys, splits: Value) -> Pieces:
+        size, lead, count = Variable(keys.tiles), Variable(0), Variable(1)
+        stretch_tiles = self._order.stretch_tiles
+        with when((splits > 1) | (stretch_tiles != 0)):
+            size.value = where(stretch_tiles != 0, stretch_tiles, ceil_div(keys.tiles, splits))
+            lead.value = where(stretch_tiles != 0, keys.first // self._units.shape.tile_k % size.value, 0)
+            count.value = ceil_div(lead.value + keys.tiles, size.value)
+        return Pieces(size.value, lead.value, count.value)
+
+    def _put(
+        self, unit: Unit, piece: Int32, splits: Int32, slot: Int32, ticket: Int32, stretch: Int32
+    ) -> tuple[Boolean, Boolean]:
+        """Queues a piece of a unit, if it has that one. Says whether it did, and whether the ticket has more."""
         keys = self._units.keys_of(unit)
-        size, partial = Variable(keys.tiles), Variable(-1)
-        with when((splits > 1) & (keys.tiles > 1)):
-            size.value = ceil_div(keys.tiles, splits)
+        pieces, index = self._pieces(keys, splits), piece + stretch
+        exists = (index < pieces.count) & (piece < splits)
+        goes_on = exists & (splits == 1) & (index + 1 < pieces.count)
+        carry = self._order.first_carry + self._units.block * self._arguments.results.partials.piece_rows
+        partial = Variable(where(goes_on, carry, -1))
+        with when((splits > 1) & (pieces.count > 1)):
             queries, partials = unit.sequence.queries, self._arguments.results.partials
             token = queries.batch * self._sequences.queries.rows + queries.start + unit.position
-            first = where(self._balances, slot * self._units.shape.tile_q, token * partials.token_rows + unit.head)
+            first = where(self._balances, slot * partials.piece_rows, token * partials.token_rows + unit.head)
             partial.value = first + piece * partials.piece_rows
-            self._record_cut(unit, piece, ceil_div(keys.tiles, size.value), first, ticket)
-        begin = piece * size.value
-        with when(begin < keys.tiles):
+            self._record_cut(unit, piece, pieces.count, first, ticket)
+        with when(exists):
+            start = index * pieces.size - pieces.lead
+            begin, end = maximum(start, 0), minimum(start + pieces.size, keys.tiles)
             self._units.look_ahead(unit, keys, begin)
-            self._units.put(unit, keys, begin, minimum(begin + size.value, keys.tiles), partial.value)
-        return begin < keys.tiles
+            self._units.put(unit, keys, begin, end, partial.value, carried=where(stretch > 0, carry, -1))
+        return exists, goes_on
 
     def _record_cut(self, unit: Unit, piece: Int32, pieces: Int32, first: Int32, ticket: Int32) -> None:
         """Each piece's record has some of the unit's tokens, so that all are about as much work to combine."""

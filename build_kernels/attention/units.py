@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cutlass import Int32
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.picks import Picks
 from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence
 from build_kernels.attention.variants import Custom, Evaluation, Point
@@ -96,11 +97,12 @@ class Units:
         queue: Queue,
         custom: Custom | None,
         prefetch: Callable[[Work], None] | None,
+        picks: Picks | None,
     ) -> None:
         self.arguments, self.shape, self.queue, self.cursor = arguments, shape, queue, Cursor(queue.ring)
         self.block, self.blocks = block_index() // shape.cluster, block_count() // shape.cluster
         self.tile_tokens = shape.groups * arguments.packing.group_tokens
-        self._custom, self._prefetch, self._is_first = custom, prefetch, Variable(True)
+        self._custom, self._prefetch, self._picks, self._is_first = custom, prefetch, picks, Variable(True)
 
     def count(self, sequence: Sequence) -> Int32:
         """Of the tiles of queries that this launch takes from each of a sequence's slabs."""
@@ -140,8 +142,12 @@ class Units:
         diagonal = position + sequence.shift
         first = Variable(maximum(window.first(diagonal), first_key))
         with when(first.value > 0):
-            first.value -= first.value % self.arguments.cache.copy_rows
+            is_fixed = self.arguments.order.stretch_tiles != 0
+            first.value -= first.value % where(is_fixed, self.shape.tile_k, self.arguments.cache.copy_rows)
         count = window.end(diagonal + tokens - 1, length if end is None else minimum(end, length)) - first.value
+        if self._picks:
+            first.value = where(self._picks.are_given, 0, first.value)
+            count = where(self._picks.are_given, self._picks.count, count)
         return Keys(first.value, maximum(ceil_div(count, self.shape.tile_k), 1), where(count > 0, length, 0))
 
     def look_ahead(self, unit: Unit, keys: Keys, begin: Int32) -> None:
@@ -150,7 +156,7 @@ class Units:
                 self._prefetch(self._work(unit, keys, begin, begin + 1, -1))
             self._is_first.value = False
 
-    def put(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Int32) -> None:
+    def put(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Int32, carried: Value = -1) -> None:
         """Queues a unit with its tiles of keys from `begin` to `end`."""
         scoring = self.arguments.scoring
         follow_previous_launch()
@@ -161,7 +167,7 @@ class Units:
         work = self._work(unit, keys, begin, end, partial)
         scale = work.scale * q_descale * k_descale
         value_scale = spread_nan(scale, v_descale + self.arguments.sequences.blank(unit.sequence))
-        self.queue.put(self.cursor, replace(work, scale=scale, value_scale=value_scale))
+        self.queue.put(self.cursor, replace(work, carried=carried, scale=scale, value_scale=value_scale))
 
     def _work(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Value) -> Work:
         """Without its descales."""
@@ -186,6 +192,7 @@ class Units:
             kv_head=unit.kv_head,
             partial=partial,
             has_sink=where(begin == 0, 1, 0),
+            carried=-1,
             scale=self.arguments.scoring.scale,
             value_scale=1.0,
         )

@@ -68,6 +68,8 @@ class Work(Record):
     partial: Int32
     """The first row of partial results to write, or -1 if this work covers all its queries' keys."""
     has_sink: Int32
+    carried: Int32
+    """The first partial row in which the block carries these queries' results over earlier keys, or -1."""
     scale: Float32
     """Of the scores, descales included."""
     value_scale: Float32

@@ -23,9 +23,7 @@ from build_kernels.feeds.pages import check_pages, first_page
 
 @dataclass(frozen=True)
 class PairedMap(TensorMap):
-    """Loads the columns from `first_column` on, and may signal a barrier in the other block of a pair."""
-
-    first_column: Value = 0
+    """Its loads may signal a barrier in the other block of a pair."""
 
     def load(self, tile: Tile, place: tuple[Int32, Int32, Int32], barrier: Barrier, first_row: Value = 0) -> None:
         copy = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.cta_group::2"

@@ -48,8 +48,19 @@ def load_if(condition: Boolean, address: Value, otherwise: Value) -> Value:
     return result.value
 
 
+def load_words_if(condition: Boolean, address: Value, count: int) -> list[Float32]:
+    """Zeros otherwise. It takes no branch, so many such loads can be in flight."""
+    text = f"ld.{_access(address, count)} {operands(0, count)}, [${2 * count}];"
+    return list(ptx(text, *[0.0] * count, address, out=[Float32] * count, tied=count, only_if=condition))
+
+
 def store(address: Value, words: Sequence[Value], only_if: Value = None) -> None:
     ptx(f"st.{_access(address, len(words))} [$0], {operands(1, len(words))};", address, *words, only_if=only_if)
+
+
+def copy_chunk(target: Int32, source: Pointer, is_blank: Boolean) -> None:
+    """Starts to copy 16 bytes to shared memory. A blank chunk is filled with zeros, and its source is not read."""
+    ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", target, source, is_blank)
 
 
 def fetch_add(address: Pointer, amount: Value) -> Int32:

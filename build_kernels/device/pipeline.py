@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cutlass import Int32
 
 from build_kernels.device.shared import SharedMemory
-from build_kernels.device.threads import elected
+from build_kernels.device.threads import elected, sync_warp
 from build_kernels.device.tracing import Value, Variable, ptx, where
 
 
@@ -24,6 +24,12 @@ class Barrier:
 
     def arrive(self, only_if: Value = True) -> None:
         ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self.address, only_if=elected() & only_if)
+
+    def arrive_after_copies(self) -> None:
+        """Arrives, and holds the phase open until all that the lanes have started with `copy_chunk` has landed."""
+        ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", self.address)
+        sync_warp()
+        self.arrive()
 
     def expect(self, size: Value) -> None:
         """Arrives, and holds the phase open until TMA has delivered `size` bytes."""

@@ -21,7 +21,7 @@ START = 1024
 
 
 def publish_to_async_units() -> None:
-    """Makes this thread's writes to shared memory visible to TMA and the tensor cores."""
+    """Makes the writes to shared memory that this thread has made, or waited for, visible to TMA and tensor cores."""
     ptx("fence.proxy.async.shared::cta;")
 
 
@@ -52,6 +52,10 @@ class Tile:
 
     def at(self, address: Int32) -> Tile:
         return replace(self, address=address)
+
+    def part(self, first_column: int, columns: int) -> Tile:
+        """It starts with a panel."""
+        return replace(self, columns=columns, address=self.line(0, first_column // self.panel_columns))
 
     def line(self, row: Value, panel: Value = 0) -> Int32:
         return self.address + (panel * self.panel_bytes + row * LINE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from build_kernels.device.tracing import Value, ptx, traced, where
 
@@ -39,6 +39,11 @@ def _shuffle(mode: str, value: Value, lane: Value, bound: int) -> Value:
 
 def from_lane(value: Value, lane: Value) -> Value:
     return _shuffle("idx", value, lane, WARP - 1)
+
+
+def address_from_lane(address: Int64, lane: Value) -> Int64:
+    halves = ptx("mov.b64 {$0, $1}, $2;", address, out=[Int32] * 2, pure=True)
+    return ptx("mov.b64 $0, {$1, $2};", *(from_lane(half, lane) for half in halves), out=Int64, pure=True)
 
 
 def from_partner(value: Value, distance: int) -> Value:
@@ -79,6 +84,11 @@ def transpose(words: Sequence[Int32]) -> list[Int32]:
 
 def any_lane(condition: Boolean) -> Boolean:
     return ptx("vote.sync.any.pred $0, $1, -1;", condition, out=Boolean)
+
+
+def votes(condition: Boolean) -> Int32:
+    """A bit for each lane."""
+    return ptx("vote.sync.ballot.b32 $0, $1, -1;", condition, out=Int32)
 
 
 def count_lanes(condition: Boolean) -> Int32:

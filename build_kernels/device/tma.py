@@ -22,6 +22,8 @@ class TensorMap:
     address: Int64
     policy: Value = None
     """How long L2 keeps what is loaded."""
+    first_column: Value = 0
+    """Of the array, for a tile's first."""
 
     def warm(self) -> None:
         ptx("prefetch.tensormap [$0];", self.address)
@@ -31,11 +33,12 @@ class TensorMap:
         copy = "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
         suffix, last, policy = ("", "", []) if self.policy is None else (".L2::cache_hint", ", $7", [self.policy])
         for panel in range(tile.panels):
-            inputs = tile.line(first_row, panel), barrier.address, self.address, panel * tile.panel_columns, *place
+            column = self.first_column + panel * tile.panel_columns
+            inputs = tile.line(first_row, panel), barrier.address, self.address, column, *place
             ptx(f"{copy}{suffix} [$0], [$2, {operands(3, 4)}], [$1]{last};", *inputs, *policy)
 
     def prefetch(self, tile: Tile, place: tuple[Int32, Int32, Int32]) -> None:
         """Brings into L2 what `load` would copy."""
         for panel in range(tile.panels):
             text = f"cp.async.bulk.prefetch.tensor.4d.L2.global.tile [$0, {operands(1, 4)}];"
-            ptx(text, self.address, panel * tile.panel_columns, *place)
+            ptx(text, self.address, self.first_column + panel * tile.panel_columns, *place)

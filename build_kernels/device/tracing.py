@@ -56,6 +56,11 @@ def ptx(text: str, *inputs: Value, out: Any = (), pure: bool = False, tied: int 
     return results if isinstance(out, Sequence) else results[0]
 
 
+def pinned(values: Sequence[Value]) -> list[Value]:
+    """The same values. The compiler moves no work on them across this point."""
+    return list(ptx("", *values, out=[type(value) for value in values], tied=len(values)))
+
+
 def operands(first: int, count: int) -> str:
     """A PTX vector of consecutive operands, such as `{$2, $3}`."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"

@@ -21,29 +21,42 @@ def first_page(cache: Cache, work: Work, first_key: Int32, rows: int) -> Int32:
 
 
 def page_of(cache: Cache, work: Work, first_key: Int32, row: Int32, rows: int) -> Int32:
+    return look_up(cache, work, first_key + row, is_used(cache, work, first_key, row, rows))
+
+
+def look_up(cache: Cache, work: Work, key: Int32, is_wanted: Boolean) -> Int32:
     page = Variable(NO_PAGE)
-    with when(_is_used(work, first_key, row, rows)):
+    with when(is_wanted):
         pages = element(cache.page_table, work.sequence, cache.table_stride)
-        page.value = load(element(pages, cache.page_size.quotient(first_key + row)))
+        page.value = load(element(pages, cache.page_size.quotient(key)))
     return page.value
 
 
 def check_pages(cache: Cache, slot: Int32, work: Work, first_key: Int32, rows: int, page: Int32) -> None:
-    """Marks the work in `slot` of the queue as corrupt if a tile has a page outside the pool, which reads as zeros.
+    """Marks the work as corrupt if a tile has a page outside the pool. `page` is the tile's `first_page`."""
 
-    `page` is the tile's `first_page`. Call this before the tile's barrier hears of it, which then orders the mark.
-    """
-
-    def is_stray(row: Int32, page: Int32) -> Boolean:
-        return _is_used(work, first_key, row, rows) & ((page < 0) | (page >= cache.pages))
+    def is_wrong(row: Int32, page: Int32) -> Boolean:
+        return is_used(cache, work, first_key, row, rows) & is_stray(cache, page)
 
     with when(cache.page_table != 0):
         mine, stride = lane_index() * cache.copy_rows, WARP * cache.copy_rows
-        found = Variable(is_stray(mine, page))
+        found = Variable(is_wrong(mine, page))
         for skipped in loop(stride, rows, stride):
-            found.value |= is_stray(mine + skipped, page_of(cache, work, first_key, mine + skipped, rows))
-        store(Work.field_address(slot, "value_scale"), [math.nan], only_if=any_lane(found.value))
+            found.value |= is_wrong(mine + skipped, page_of(cache, work, first_key, mine + skipped, rows))
+        mark_corrupt(slot, found.value)
 
 
-def _is_used(work: Work, first_key: Int32, row: Int32, rows: int) -> Boolean:
-    return (row < rows) & (first_key + row < work.length)
+def mark_corrupt(slot: Int32, is_corrupt: Boolean) -> None:
+    """Marks the work in `slot` of the queue, if any lane says so. A tile's barrier must then order the mark."""
+    store(Work.field_address(slot, "value_scale"), [math.nan], only_if=any_lane(is_corrupt))
+
+
+def is_stray(cache: Cache, page: Int32) -> Boolean:
+    """Outside the pool. Such a page reads as zeros."""
+    return (page < 0) | (page >= cache.pages)
+
+
+def is_used(cache: Cache, work: Work, first_key: Int32, row: Int32, rows: int) -> Boolean:
+    """Whether the copy that starts at this row of a tile has any key that the work needs."""
+    key = first_key + row
+    return (row < rows) & (key < work.length) & (key >= work.diagonal - cache.reach)

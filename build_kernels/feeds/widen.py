@@ -12,7 +12,7 @@ from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import WARP, WARPGROUP, sync_warp, thread_index
 from build_kernels.device.tracing import ptx
-from build_kernels.feeds.boxes import CacheLoader
+from build_kernels.feeds.cache import CacheLoader
 
 
 class Widener:

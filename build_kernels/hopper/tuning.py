@@ -14,6 +14,12 @@ IN_FLIGHT_BYTES = 96 << 10
 
 FRUGAL = {"stages": 2, "helper_registers": 40}
 
+LEADER_COLUMNS = 256
+"""Of MLA's output. A follower takes the rest."""
+FOLLOWER_REGISTERS = 184
+RELAYED_FLOATS = 4
+"""The most that each of a leader's threads sends its follower, beside weights."""
+
 PAIRED = "paired"
 """P V, then Q K. Warpgroups take turns, so that one's softmax falls under the others' products."""
 OVERLAPPED = "overlapped"
@@ -34,32 +40,41 @@ class ForwardTuning:
     wide_stages: int = 2
     """Of each widened copy of an fp8 cache."""
     helper_registers: int = 40
+    wideners: int = 1
+    """Warpgroups that widen an fp8 cache. Of two, one takes K and the other V."""
+    prefetchers: int = 0
+    """How many loaders, V's first, bring each tile into L2 while they wait for a stage."""
 
-    def helpers(self, spec: Spec) -> int:
-        """Warpgroups that do not compute."""
-        return 1 + (spec.kv_dtype == FP8)
+    def widening_groups(self, spec: Spec) -> int:
+        return min(self.wideners, (spec.kv_dtype == FP8) + (spec.kv_dtype != spec.dtype))
 
-    def slices(self, spec: Spec) -> int:
-        """Warpgroups that share a row's output, since one holds at most 256 columns."""
-        return 2 if spec.value_dim > 256 else 1
+    def warpgroups(self, spec: Spec) -> int:
+        return 1 + self.widening_groups(spec) + spec.values_in_keys + self.tile_q // 64
+
+    def columns(self, spec: Spec) -> tuple[int, int]:
+        """Of the tiles of keys and of values."""
+        if spec.values_in_keys:
+            return spec.head_dim - LEADER_COLUMNS, LEADER_COLUMNS
+        return spec.head_dim, spec.value_dim
 
     def shared_bytes(self, spec: Spec) -> int:
-        keys, values = (self.tile_k, spec.head_dim), (self.tile_k, spec.value_dim)
+        keys, values = ((self.tile_k, columns) for columns in self.columns(spec))
         total = 1024 + self.q_stages * tile_bytes(self.tile_q, spec.head_dim, spec.dtype)
-        total += self.stages * tile_bytes(*keys, spec.kv_dtype)
-        total += self.stages * tile_bytes(*values, spec.kv_dtype) * (self.slices(spec) == 1)
+        total += self.stages * (tile_bytes(*keys, spec.kv_dtype) + tile_bytes(*values, spec.kv_dtype))
         total += self.wide_stages * tile_bytes(*keys, spec.dtype) * (spec.kv_dtype != spec.dtype)
-        return total + self.wide_stages * tile_bytes(*values, "float16") * (spec.kv_dtype == FP8)
+        total += self.wide_stages * tile_bytes(*values, "float16") * (spec.kv_dtype == FP8)
+        return total + 128 * (self.tile_k + 4 * RELAYED_FLOATS) * spec.values_in_keys
 
     def check(self, spec: Spec) -> None:
         require(spec.dtype in (*HALVES, FP8), "queries are bfloat16, float16 or float8_e4m3fn")
         require(spec.kv_dtype in (spec.dtype, FP8), "keys and values have the queries' type, or are float8_e4m3fn")
         dims = spec.head_dim, spec.value_dim
         if dims == MLA_DIMS:
-            require(spec.kind == "decode" and spec.kv_dtype != FP8, "head dims 576/512 are for 16-bit decode")
+            require(spec.kind == "decode" and spec.dtype != FP8, "head dims 576/512 are for decode with 16-bit queries")
+            require(self.tile_q == 64, "at head dims 576/512, tile_q is 64")
         else:
             require_head_dims(spec)
-        groups, helpers = self.tile_q // 64 * self.slices(spec), self.helpers(spec)
+        groups, helpers = self.tile_q // 64, 1 + self.widening_groups(spec)
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
         step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
@@ -67,9 +82,10 @@ class ForwardTuning:
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
+        require(1 <= self.wideners <= 2 and 0 <= self.prefetchers <= 2, "wideners is 1 or 2, and prefetchers 0 to 2")
         require_shared_memory(self.shared_bytes(spec))
-        held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + spec.value_dim // self.slices(spec) // 2
-        pool = 512 // (groups + helpers) // 8 * 8 * (groups + helpers)
+        held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + self.columns(spec)[1] // 2
+        pool = 512 // self.warpgroups(spec) // 8 * 8 * self.warpgroups(spec) - FOLLOWER_REGISTERS * spec.values_in_keys
         budget = min((pool - self.helper_registers * helpers) // groups, 248) - 16
         require(held <= budget, f"the tiles take {held} registers in each thread, and there are {budget}")
 
@@ -80,7 +96,7 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
     if dim <= 64:
         tuning = ForwardTuning(128, 128, OVERLAPPED, q_stages=2)
     elif dim <= 128:
-        tuning = ForwardTuning(128, 128 if narrow_queries else 64, OVERLAPPED, q_stages=2, helper_registers=32)
+        tuning = ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + narrow_queries, helper_registers=32)
     else:
         tuning = ForwardTuning(128, 64 if narrow_queries else 32, OVERLAPPED, helper_registers=32)
     if spec.variant:
@@ -101,13 +117,21 @@ def prefill(spec: Spec) -> ForwardTuning:
     return ForwardTuning(128, 80, PAIRED)
 
 
+def _latent(spec: Spec, order: str) -> ForwardTuning:
+    """The queries take a third of shared memory, so L2 has to hold what is on its way."""
+    if spec.kv_dtype == FP8:
+        return ForwardTuning(64, 32, order, wide_stages=3, helper_registers=48, prefetchers=2)
+    return ForwardTuning(64, 64, order, helper_registers=56, prefetchers=1)
+
+
 def decode(spec: Spec) -> ForwardTuning:
-    dim = max(spec.head_dim, spec.value_dim)
-    order = EAGER if dim > 256 else PAIRED if spec.variant else OVERLAPPED
-    item, registers = ITEM_BYTES[spec.kv_dtype], 40 if dim > 256 else 56
+    dim, item = max(spec.head_dim, spec.value_dim), ITEM_BYTES[spec.kv_dtype]
+    order = PAIRED if spec.variant else OVERLAPPED
+    if spec.values_in_keys:
+        return _latent(spec, order)
     tile_k = 128 if dim * item <= 128 else 64
     tuning = ForwardTuning(
-        64, tile_k, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=registers
+        64, tile_k, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=56, wideners=2
     )
     if dim * item < 128:  # heads share lines of L2, and a block that runs far ahead has them fetched twice
         return tuning

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32
 from build_kernels.device.arithmetic import PTX_TYPES
 from build_kernels.device.fragments import STEP_BYTES, Accumulator, Fragment
 from build_kernels.device.shared import LINE, Tile
-from build_kernels.device.tracing import Registers, Value, operands, ptx
+from build_kernels.device.tracing import Registers, Value, operands, pinned, ptx
 from fmha_runtime.dtypes import ITEM_BYTES
 
 ROWS = 64
@@ -56,8 +56,7 @@ def wait(result: Accumulator, *, later: int = 0) -> None:
 
 
 def _pin(registers: Registers) -> None:
-    """Stops the compiler from moving work on these registers across this point."""
-    registers.assign(ptx("", *registers, out=[registers.kind] * len(registers), tied=len(registers)))
+    registers.assign(pinned(list(registers)))
 
 
 def _step(result: Accumulator, span: range, left: Fragment | Operand, right: Operand, step: int, add: Boolean) -> None:

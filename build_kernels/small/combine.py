@@ -9,6 +9,7 @@ from functools import partial
 
 from cutlass import Float32, Int32, Int64
 
+from build_kernels.attention.joins import Mass, mix
 from build_kernels.attention.results import Cut, Results
 from build_kernels.attention.softmax import LOWEST
 from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, fold, log2, pack, reciprocal
@@ -67,12 +68,31 @@ class Merger:
         return [value * factor for value in self._values], fma(log2(total), LN_2, self._top.value)
 
 
+class InOrder:
+    """Joins parts one at a time, to the bit as a block that carries its results does."""
+
+    def __init__(self, columns: int) -> None:
+        self._lse, self._excess, self._values = Variable(-math.inf), Variable(0.0), Registers(columns)
+        self._values.assign([0.0] * columns)
+
+    def add(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            mass, share = Mass(self._lse.value, self._excess.value).join(Mass(part.lse, part.excess))
+            self._lse.value, self._excess.value = mass.lse, mass.excess
+            self._values.assign(mix(a, b, share) for a, b in zip(self._values, part.values, strict=True))
+
+    def finish(self) -> tuple[list[Float32], Float32]:
+        return list(self._values), self._lse.value
+
+
 @dataclass(frozen=True)
 class CombineArguments:
     results: Results
     heads: Int32
     """In a tile's token."""
     blocks_per_cut: Int32
+    in_order: Int32
+    """Whether the pieces are fixed stretches of keys. They then have excesses."""
 
 
 class Kernel:
@@ -95,10 +115,22 @@ class Kernel:
             row, column = warp // spans, warp % spans * self.tile_k + lane_index() * LANE_COLUMNS
             with when((column < results.value_dim) & (row % arguments.heads >= cut.skipped_heads)):
                 combine = partial(self._combine, results, cut, row // arguments.heads, row % arguments.heads, column)
-                either(results.partials.excesses != 0, partial(combine, exact=True), partial(combine, exact=False))
+                merged = partial(
+                    either, results.partials.excesses != 0, partial(combine, Merger), partial(combine, Merger, False)
+                )
+                either(arguments.in_order != 0, partial(combine, InOrder), merged)
 
-    def _combine(self, results: Results, cut: Cut, token: Int32, head: Int32, column: Int32, *, exact: bool) -> None:
-        partials, merger = results.partials, Merger(LANE_COLUMNS)
+    def _combine(
+        self,
+        results: Results,
+        cut: Cut,
+        token: Int32,
+        head: Int32,
+        column: Int32,
+        kind: type[Merger | InOrder],
+        has_excesses: bool = True,
+    ) -> None:
+        partials, merger = results.partials, kind(LANE_COLUMNS)
         for first in loop(0, cut.pieces, BATCH):
             parts = []
             for i in range(BATCH):
@@ -106,7 +138,7 @@ class Kernel:
                 row = where(piece == 0, cut.first, cut.second + (piece - 1) * partials.piece_rows)
                 row += token * partials.token_rows + head
                 lse = where(first + i < cut.pieces, load(element(partials.lses, row), Float32), -math.inf)
-                excess = load(element(partials.excesses, row), Float32) if exact else 1.0
+                excess = load(element(partials.excesses, row), Float32) if has_excesses else 1.0
                 address = element(partials.values, row, 4 * results.value_dim) + Int64(4 * column)
                 parts.append(Part(lse, load_words(address, LANE_COLUMNS, Float32), excess))
             merger.add(parts)

@@ -53,6 +53,8 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     page_table: Array | None = None,
+    q_rope: Array | None = None,
+    key_indices: Array | None = None,
     q_descale: Array | float | None = None,
     k_descale: Array | float | None = None,
     v_descale: Array | float | None = None,
@@ -84,7 +86,7 @@ def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
 
 def sequence_check(problem: Problem) -> Callable[[Callable[[str], Any]], None] | None:
     """A job's `inspect`, for a problem that has lengths on the device."""
-    is_ragged = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "q_offsets")
+    is_ragged = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "q_offsets", "key_indices")
     return partial(_check_sequences, problem) if is_ragged else None
 
 

@@ -33,7 +33,7 @@ _DENSE, _PACKED = "(batch, seq, heads, dim)", "(tokens, heads, dim)"
 class Problem:
     """What to compute. `operands` has the arrays that the call has, under their argument names:
 
-    q, k, v, out                     (batch, row, head, dim); packed has a batch of 1, paged has pages for a batch
+    q, q_rope, k, v, out             (batch, row, head, dim); packed has a batch of 1, paged has pages for a batch
     lse                              (batch, head, row); packed has a batch of 1
     sinks                            (head,)
     alibi_slopes                     (batch, head)
@@ -41,6 +41,7 @@ class Problem:
     cu_seqlens_q, cu_seqlens_k       (batch + 1,)
     seqlens_k, q_offsets             (batch,)
     page_table                       (batch, page)
+    key_indices                      (batch, row, index); packed has a batch of 1
     """
 
     operands: Mapping[str, Layout]
@@ -63,6 +64,11 @@ class Problem:
         return _key_rows(self.operands)
 
     @property
+    def most_seen_keys(self) -> int:
+        """By one query, whatever the hints."""
+        return self.operands["key_indices"].shape[2] if self.has("key_indices") else self.key_rows
+
+    @property
     def group(self) -> int:
         """The query heads that share each KV head."""
         return int(self.operands["q"].shape[2]) // int(self.operands["k"].shape[2])
@@ -70,7 +76,7 @@ class Problem:
     @property
     def values_in_keys(self) -> bool:
         """MLA: V starts at K's address and has K's strides."""
-        return self.operands["q"].shape[3] == MLA_DIMS[0]
+        return self.operands["k"].shape[3] == MLA_DIMS[0]
 
     def has(self, *names: str) -> bool:
         """Whether the call has any of these operands."""
@@ -83,6 +89,7 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
     q, k, v = _inputs(arrays)
     operands = {"q": q, "k": k, "v": v}
     batch = _sequences(arrays, operands)
+    _latent(arrays, operands)
     _biases(arrays, operands, batch)
     _aux(arrays, operands, settings["variant"])
     results = _results(arrays, operands, settings.get("return_lse", False))
@@ -103,7 +110,7 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
     if settings["causal"]:
         settings["window"] = settings["window"][0], 0
     if settings["scale"] is None:
-        settings["scale"] = 1 / math.sqrt(q.shape[3])
+        settings["scale"] = 1 / math.sqrt(k.shape[3])
     return Problem(
         operands=operands,
         results=results,
@@ -141,6 +148,12 @@ def _inputs(arrays: Mapping[str, Layout]) -> tuple[Layout, Layout, Layout]:
             wanted = f"{_PACKED}, since {lengths} is given" if lengths in arrays else f"{_DENSE}, or {lengths}"
             raise ArgumentError(f"{name} has shape {arrays[name].shape}; need {wanted}")
     dim, value_dim = int(arrays["q"].shape[-1]), int(arrays["v"].shape[-1])
+    if "q_rope" in arrays:
+        if (dim, value_dim) != (MLA_DIMS[1],) * 2:
+            raise ArgumentError(
+                f"q_rope was given, and q and v have head dims {dim} and {value_dim}; need 512 for both"
+            )
+        dim = MLA_DIMS[0]
     heads, kv_heads = int(arrays["q"].shape[-2]), int(arrays["k"].shape[-2])
     step = 16 // ITEM_BYTES[arrays["k"].dtype]
     for name, extent in (("q", dim), ("v", value_dim)):
@@ -168,9 +181,8 @@ def _sequences(arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> int
     shapes |= {"seqlens_k": (batch,), "q_offsets": (batch,)}
     if "page_table" in arrays:
         shapes["page_table"] = (batch, *(arrays["page_table"].shape[-1:] or (1,)))
-        page = int(operands["k"].shape[1])
-        if not page or (page & (page - 1) and page % 16):
-            raise ArgumentError(f"k has pages of {page} rows; need a power of two or a multiple of 16")
+        if not int(operands["k"].shape[1]):
+            raise ArgumentError("k has pages of 0 rows; need 1 or more")
         if "seqlens_k" not in arrays:
             raise ArgumentError("page_table was given without seqlens_k, which says how much of it is used")
     elif "cu_seqlens_k" not in arrays and operands["k"].shape[0] != batch:
@@ -182,6 +194,27 @@ def _sequences(arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> int
             expect_shape(name, layout, shape, f"{source}'s batch of {batch}")
             expect_contiguous_end(name, layout)
     return batch
+
+
+def _latent(arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> None:
+    """Adds the arrays that only MLA takes."""
+    q = arrays["q"]
+    if "q_rope" in arrays:
+        expect_dtype("q_rope", arrays["q_rope"], (q.dtype,))
+        expect_shape("q_rope", arrays["q_rope"], (*q.shape[:-1], MLA_DIMS[0] - MLA_DIMS[1]), "q's rows and heads")
+        operands["q_rope"] = rows("q_rope", arrays["q_rope"])
+    if "key_indices" in arrays:
+        indices, dim = arrays["key_indices"], operands["k"].shape[3]
+        if dim != MLA_DIMS[0]:
+            raise ArgumentError(f"key_indices was given, and k has head dim {dim}; need MLA's 576")
+        if "alibi_slopes" in arrays:
+            raise ArgumentError("key_indices was given with alibi_slopes; need one or the other")
+        expect_dtype("key_indices", indices, ("int32",))
+        expect_shape("key_indices", indices, (*q.shape[:-2], *(indices.shape[-1:] or (1,))), "q's rows")
+        expect_contiguous_end("key_indices", indices)
+        if indices.shape[-1] >= LIMIT:
+            raise ArgumentError(f"key_indices has {indices.shape[-1]} keys for a token; need fewer than 2^30")
+        operands["key_indices"] = batched(indices, 3)
 
 
 def _biases(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: int) -> None:
@@ -206,6 +239,8 @@ def _biases(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: in
 
 def _aux(arrays: Mapping[str, Layout], operands: dict[str, Layout], variant: str | None) -> None:
     """Adds `aux`. Which arrays a variant needs is checked against its kernel."""
+    if variant is not None and "key_indices" in arrays:
+        raise ArgumentError("key_indices was given with variant; need one or the other")
     for name in filter(arrays.__contains__, AUX):
         layout = operands[name] = arrays[name]
         if variant is None:

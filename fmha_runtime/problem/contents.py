@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
         if (i := _first((used < 0) | (used > lengths))) is not None:
             raise ArgumentError(f"seqlens_k[{i}] is {used[i]}; need 0 to {lengths[i]}, the room that its sequence has")
         lengths = used
-    if "page_table" in operands:
+    if "key_indices" in operands:
+        _check_indices(problem, fetch, lengths)
+    elif "page_table" in operands:
         table = fetch("page_table")
         diagonals, left = offsets if "q_offsets" in operands else lengths - queries, problem.settings["window"][0]
         starts = np.arange(table.shape[1]) * room
@@ -41,6 +44,21 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
         if (i := _first(is_used & ((table < 0) | (table >= pages)))) is not None:
             row, column = divmod(i, table.shape[1])
             raise ArgumentError(f"page_table[{row}, {column}] is {table[row, column]}; k has {pages} pages")
+
+
+def _check_indices(problem: Problem, fetch: Callable[[str], NDArray[Any]], lengths: NDArray[Any]) -> None:
+    """The keys that tokens list, and the pages in which those lie."""
+    indices, (pages, page_size) = fetch("key_indices"), problem.operands["k"].shape[:2]
+    is_packed = problem.has("cu_seqlens_q")
+    lists = [indices[start:end] for start, end in pairwise(fetch("cu_seqlens_q"))] if is_packed else list(indices)
+    table = fetch("page_table") if problem.has("page_table") else None
+    for sequence, (keys, length) in enumerate(zip(lists, lengths, strict=True)):
+        if (i := _first(keys >= length)) is not None:
+            raise ArgumentError(f"key_indices has {keys.flat[i]} for sequence {sequence}, which has {length} keys")
+        columns = keys[keys >= 0] // page_size
+        if table is not None and (i := _first(~np.isin(table[sequence, columns], range(pages)))) is not None:
+            entry = f"page_table[{sequence}, {columns[i]}]"
+            raise ArgumentError(f"{entry} is {table[sequence, columns[i]]}; k has {pages} pages")
 
 
 def _lengths(name: str, bounds: NDArray[Any], tokens: int) -> NDArray[Any]:

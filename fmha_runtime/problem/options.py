@@ -116,6 +116,8 @@ OPTIONS = (
     *(_output(name, passes=BACKWARD, parameter=None) for name in ("dq", "dk", "dv", "dsinks")),
     _output("workspace", passes=BOTH, parameter=None),
     _input("q_offsets", passes=BOTH, parameter="q_offsets", is_by_sequence=True),
+    _input("q_rope", passes=FORWARD, parameter="q_rope", is_by_sequence=True),
+    _input("key_indices", passes=FORWARD, parameter="picks.address", is_by_sequence=True),
 )
 
 

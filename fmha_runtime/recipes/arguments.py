@@ -44,6 +44,11 @@ def numbers(operands: Mapping[str, Layout], name: str) -> Arguments:
     return _strided(operands, name, {"batch": 0, "row": 2, "head": 1})
 
 
+def lists(operands: Mapping[str, Layout], name: str) -> Arguments:
+    """Over an operand laid out as (batch, row, index)."""
+    return _strided(operands, name, {"batch": 0, "row": 1})
+
+
 def table(operands: Mapping[str, Layout], name: str) -> Arguments:
     """A `Table` over an operand laid out as (batch, head)."""
     return _strided(operands, name, {"batch": 0, "head": 1})
@@ -70,14 +75,16 @@ def sequences(problem: Problem) -> Arguments:
     }
 
 
-def window(problem: Problem) -> Arguments:
-    """An unbounded side gets a reach that takes in every key, wherever the diagonal is."""
+def reaches(problem: Problem) -> tuple[int, int]:
+    """The window's sides. An unbounded one takes in every key, wherever the diagonal is."""
     left, right = problem.settings["window"]
     ends = (2 * MOST_OFFSET,) * 2 if problem.has("q_offsets") else (problem.key_rows, problem.operands["q"].shape[1])
-    return {
-        "left": ends[0] if left is None else least(left, ends[0]),
-        "right": ends[1] if right is None else least(right, ends[1]),
-    }
+    return ends[0] if left is None else least(left, ends[0]), ends[1] if right is None else least(right, ends[1])
+
+
+def window(problem: Problem) -> Arguments:
+    left, right = reaches(problem)
+    return {"left": left, "right": right}
 
 
 def scalars(problem: Problem) -> Arguments:

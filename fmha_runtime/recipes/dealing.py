@@ -5,13 +5,14 @@ The host only picks a way that cannot go far wrong. The share of each block foll
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fmha_runtime.dtypes import ITEM_BYTES
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.rules import LIMIT
 from fmha_runtime.problem.sizes import ceil_div, least, most, round_up
+from fmha_runtime.recipes.kernels import STRETCHES
 from fmha_runtime.recipes.tiling import Tiling
 
 LEAST_SHARE = 3
@@ -19,6 +20,12 @@ LEAST_SHARE = 3
 
 GOOD_PIECE, MOST_ROUNDS = 16, 4
 """Balancing tickets: pieces of so many tiles cost little to combine, and so many for each block leave a short tail."""
+
+STRETCH_KEYS = 2048
+"""Batch-invariant calls cut keys about this far apart. Each cut costs a prefill about as much as one tile of keys."""
+
+MOST_STRETCHES = 4096
+"""That one launch gives to different blocks."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class Dealing:
     counts: bool = False
     """Tickets are drawn from a counter."""
     section_tiles: int = 1
+    stretch_tiles: int = 0
+    """Keys are cut at multiples of so many tiles, if the call is batch-invariant."""
+    carries: bool = False
+    """A block may have to carry results from one stretch to the next."""
 
     @classmethod
     def of(cls, tiling: Tiling, card: Card) -> Dealing:
@@ -40,19 +51,46 @@ class Dealing:
         is_slanted = (left is None) != (right is None) or kernel.spec.variant is not None
         section_tiles = _section_tiles(tiling, sms, card.l2_bytes) if is_slanted else 1
         can_count = kernel.cluster == 1
-        if _could_be_lopsided(tiling, sms):
+        is_uneven = is_slanted or problem.has("cu_seqlens_q") or has_key_lengths(problem)
+        if problem.settings["batch_invariant"] and kernel.has(STRETCHES):
+            counts = can_count and is_uneven and tiling.units > 2 * sms
+            uncut = cls(least(sms, tiling.most_units), counts=counts, section_tiles=section_tiles)
+            return uncut._in_stretches(tiling, sms)
+        if not (problem.settings["num_splits"] or problem.settings["batch_invariant"]) and _could_be_lopsided(
+            tiling, sms
+        ):
             if tiling.query_tiles > 1 and kernel.has("order.partial_tiles"):
-                room = least(7 * MOST_ROUNDS * sms // 4, tiling.most_units * ceil_div(tiling.key_tiles, LEAST_SHARE))
+                room = least(_most_pieces(sms), tiling.most_units * ceil_div(tiling.key_tiles, LEAST_SHARE))
                 return cls(least(sms, room), partial_tiles=room, counts=can_count, section_tiles=section_tiles)
             if tiling.query_tiles == 1 or _leaves_half_idle(tiling, sms):
                 team = _team(tiling.slabs, sms)
                 return cls(sms // team * team, team=team)
         splits = problem.settings["num_splits"] or 1
         if splits > 1:
-            splits = least(splits, most(ceil_div(problem.key_rows, kernel.tile_k), 1))
-        is_uneven = is_slanted or problem.has("cu_seqlens_q") or has_key_lengths(problem)
+            splits = least(splits, most(ceil_div(problem.most_seen_keys, kernel.tile_k), 1))
         counts = can_count and is_uneven and tiling.units * splits > 2 * sms
         return cls(least(sms, tiling.most_units * splits), splits=splits, counts=counts, section_tiles=section_tiles)
+
+    def _in_stretches(self, tiling: Tiling, sms: int) -> Dealing:
+        problem, kernel = tiling.problem, tiling.kernel
+        if kernel.spec.arch != "sm_90a":  # no other kernel joins stretches, so one has all the keys
+            return replace(self, stretch_tiles=LIMIT)
+        stretch_tiles = STRETCH_KEYS // kernel.tile_k
+        carries = problem.most_seen_keys > stretch_tiles * kernel.tile_k
+        carried = replace(self, stretch_tiles=stretch_tiles, carries=carries)
+        if problem.settings["num_splits"] == 1 or tiling.key_tiles <= stretch_tiles:
+            return carried
+        if not _could_be_lopsided(tiling, sms):
+            return carried
+        stretches = ceil_div(tiling.key_tiles, stretch_tiles) + (problem.settings["window"][0] is not None)
+        affordable = least(_most_pieces(sms) * kernel.tile_q // tiling.piece_rows, MOST_STRETCHES)
+        room = least(affordable, tiling.most_units * stretches)
+        return replace(carried, blocks=least(sms, room), partial_tiles=room, counts=True)
+
+
+def _most_pieces(sms: int) -> int:
+    """That balancing tickets make of whole tiles of queries."""
+    return 7 * MOST_ROUNDS * sms // 4
 
 
 def has_key_lengths(problem: Problem) -> bool:
@@ -67,11 +105,13 @@ def is_self_attention(problem: Problem) -> bool:
 
 
 def _could_be_lopsided(tiling: Tiling, sms: int) -> bool:
-    """Whether cutting tiles of queries along their keys is allowed, and could end the launch much sooner."""
+    """Whether cutting tiles of queries along their keys could end the launch much sooner."""
     problem = tiling.problem
-    if problem.settings["num_splits"] or problem.settings["batch_invariant"] or tiling.key_tiles <= LEAST_SHARE:
+    if tiling.key_tiles <= LEAST_SHARE:
         return False
-    if tiling.most_units * (problem.key_rows // tiling.kernel.tile_k + 2) >= LIMIT:  # the device adds up in 32 bits
+    if (
+        tiling.most_units * (problem.most_seen_keys // tiling.kernel.tile_k + 2) >= LIMIT
+    ):  # the device adds up in 32 bits
         return False
     if not has_key_lengths(problem):
         is_flat = tiling.query_tiles == 1

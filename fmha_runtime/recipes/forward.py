@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from fmha_runtime.errors import ArgumentError
@@ -20,12 +19,12 @@ from fmha_runtime.recipes.dealing import (
     LEAST_SHARE,
     MOST_ROUNDS,
     Dealing,
-    has_key_lengths,
     is_self_attention,
 )
+from fmha_runtime.recipes.inputs import inputs
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
-from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
-from fmha_runtime.recipes.tiling import Tiling, box_rows
+from fmha_runtime.recipes.steps import Address, Recipe, Step
+from fmha_runtime.recipes.tiling import Tiling
 
 DECODE_ROWS = 64
 """Sequences with no more query rows than this for a KV head go to the decode kernel."""
@@ -35,7 +34,7 @@ _COUNTER_BYTES = 128
 _COMBINE_BLOCKS = 16
 """As many as an SM holds at once."""
 _EXCESSES = "partials.excesses"
-"""Only a variant makes scores so large that the pieces of a row need them."""
+"""Stretches are joined with them. Otherwise only a variant makes scores so large that pieces need them."""
 
 
 def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
@@ -51,7 +50,8 @@ def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     longest, short, settings = problem.max_len_q, max(DECODE_ROWS // problem.group, 1), problem.settings
     decodes = not settings["batch_invariant"] and settings["variant"] is None and card.arch == "sm_90a"
     is_widened = problem.operands["q"].dtype != problem.operands["k"].dtype
-    if problem.values_in_keys or is_widened or (decodes and longest <= short):
+    has_decode_alone = problem.values_in_keys or (is_widened and settings["variant"] is not None)
+    if has_decode_alone or (decodes and longest <= short):
         return _recipe(tiling("decode", longest), card, catalog)
     prefill = tiling("forward", longest)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
@@ -69,6 +69,7 @@ def _recipe(
     """One attention launch, and `combine` after it if it splits keys. Only the first finds the counter cleared."""
     problem, dealing = tiling.problem, Dealing.of(tiling, card)
     counts = dealing.counts and is_first
+    partials = _Partials.of(tiling, dealing)
     order: Arguments = {
         "shortest": lengths[0],
         "longest": lengths[1],
@@ -81,15 +82,17 @@ def _recipe(
         "most_rounds": MOST_ROUNDS,
         "good_piece": GOOD_PIECE,
         "starts_at_diagonal": int(problem.has("alibi_slopes") and not problem.settings["batch_invariant"]),
+        "stretch_tiles": dealing.stretch_tiles,
+        "first_carry": partials.first_carry,
     }
-    partials = _Partials.of(tiling, dealing)
-    results, workspace_bytes = _results(tiling, partials)
-    arguments = _inputs(tiling) | results | nested("order", order)
+    results, workspace_bytes = _results(tiling, partials, dealing)
+    arguments = inputs(tiling) | results | nested("order", order)
     attention = Step(tiling.kernel, dealing.blocks * tiling.kernel.cluster, arguments)
     if not partials.cuts:
-        return Recipe((attention,), 4 * counts, 4 * counts)
+        return Recipe((attention,), workspace_bytes if dealing.carries else 4 * counts, 4 * counts)
     zeroed_bytes = 0 if dealing.team else _COUNTER_BYTES + partials.cuts * CUT_BYTES
-    return Recipe((attention, _combine(tiling, card, catalog, partials.cuts, results)), workspace_bytes, zeroed_bytes)
+    combine = _combine(tiling, card, catalog, partials.cuts, results, in_order=bool(dealing.stretch_tiles))
+    return Recipe((attention, combine), workspace_bytes, zeroed_bytes)
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,16 @@ class _Partials:
     rows: int = 0
     token_rows: int = 0
     piece_rows: int = 0
+    first_carry: int = 0
 
     @classmethod
     def of(cls, tiling: Tiling, dealing: Dealing) -> _Partials:
         (batch, tokens, heads, _), tile_q = tiling.problem.operands["out"].shape, tiling.kernel.tile_q
         if dealing.team:
             return cls(dealing.blocks, 2 * dealing.blocks * tile_q, tiling.heads, dealing.team * tile_q)
-        if dealing.partial_tiles:
-            return cls(dealing.partial_tiles, dealing.partial_tiles * tile_q, tiling.heads, tile_q)
+        if dealing.partial_tiles or dealing.carries:
+            cuts, each = dealing.partial_tiles, tiling.piece_rows
+            return cls(cuts, (cuts + dealing.blocks * dealing.carries) * each, tiling.heads, each, cuts * each)
         if dealing.splits == 1:
             return cls(token_rows=heads)
         cuts, rows = tiling.most_units * dealing.splits, dealing.splits * batch * tokens * heads
@@ -116,64 +121,36 @@ class _Partials:
         return cls(cuts, rows, heads, batch * tokens * heads)
 
 
-def _inputs(tiling: Tiling) -> Arguments:
-    problem, operands = tiling.problem, tiling.problem.operands
-    pages, page_size = operands.get("page_table"), 1
-    if pages:
-        page_size = int(operands["k"].shape[1])
-    copy_rows = math.gcd(page_size, box_rows(tiling.kernel, "k"))
-    query_box = {"head": tiling.heads, "row": tiling.group_tokens}
-    key_box = {"head": 1, "row": copy_rows} if pages else {"head": 1}
-    return {
-        **{name: Tiles(name, operands[name], query_box) for name in ("q", "out")},
-        **{name: Tiles(name, operands[name], key_box) for name in "kv"},
-        "cache.page_table": Address("page_table"),
-        "cache.table_stride": 4 * pages.strides[0] if pages else 0,
-        **nested("cache.page_size", common.divisor(page_size)),
-        "cache.copy_rows": copy_rows,
-        "cache.read_once": int(tiling.query_tiles == 1 and tiling.heads == problem.group),
-        "cache.has_junk": int(has_key_lengths(problem) or operands["k"].is_empty),
-        "cache.pages": operands["k"].shape[0],
-        "packing.heads": tiling.heads,
-        "packing.group_tokens": tiling.group_tokens,
-        "packing.slabs": tiling.slabs,
-        "packing.slabs_per_kv_head": tiling.slabs_per_kv_head,
-        "packing.heads_per_kv_head": problem.group,
-        **nested("sequences", common.sequences(problem)),
-        **nested("window", common.window(problem)),
-        **nested("scoring", common.scoring(problem)),
-        **common.scalars(problem),
-        **nested("sinks", common.sinks(problem)),
-        **common.aux(problem, tiling.kernel),
-    }
-
-
-def _results(tiling: Tiling, partials: _Partials) -> tuple[Arguments, int]:
+def _results(tiling: Tiling, partials: _Partials, dealing: Dealing) -> tuple[Arguments, int]:
     """The workspace holds the counter, the cuts, and the partial rows' log-sum-exps and values."""
     operands, cuts, partial_rows = tiling.problem.operands, partials.cuts, partials.rows
     value_dim = operands["out"].shape[3]
     lses = _COUNTER_BYTES + cuts * CUT_BYTES
     excesses = lses + 4 * partial_rows
-    has_excesses = tiling.kernel.spec.variant is not None and tiling.kernel.has(_EXCESSES)
+    has_excesses = dealing.carries or (tiling.kernel.spec.variant is not None and tiling.kernel.has(_EXCESSES))
+    is_used = dealing.carries or bool(cuts)
     values = round_up(excesses + 4 * partial_rows * has_excesses, 128)
     places = {"cuts": _COUNTER_BYTES, "lses": lses, "values": values}
     results: Arguments = {
         **nested("out", common.vectors(operands, "out")),
         **nested("lse", common.numbers(operands, "lse")),
         "value_dim": value_dim,
-        **{f"partials.{name}": Address("workspace", offset) if cuts else 0 for name, offset in places.items()},
-        _EXCESSES: Address("workspace", excesses) if has_excesses and cuts else 0,
+        **{f"partials.{name}": Address("workspace", offset) if is_used else 0 for name, offset in places.items()},
+        _EXCESSES: Address("workspace", excesses) if has_excesses and is_used else 0,
         "partials.token_rows": partials.token_rows,
         "partials.piece_rows": partials.piece_rows,
     }
     return nested("results", results), values + 4 * value_dim * partial_rows
 
 
-def _combine(tiling: Tiling, card: Card, catalog: Catalog, cuts: int, results: Arguments) -> Step:
+def _combine(tiling: Tiling, card: Card, catalog: Catalog, cuts: int, results: Arguments, *, in_order: bool) -> Step:
     out = tiling.problem.operands["out"]
     # A kernel with that parameter also reads the whole record of a cut, which overlapping slabs need.
     needs = [_EXCESSES] if results[f"results.{_EXCESSES}"] or tiling.problem.group % tiling.heads else []
-    kernel = catalog.find(small_spec("combine", card.arch, out.dtype), card, needs)
+    kernel = catalog.find(
+        small_spec("combine", card.arch, out.dtype), card, [*needs, "in_order"] if in_order else needs
+    )
     warps = least(tiling.longest, tiling.tokens) * tiling.heads * ceil_div(out.shape[3], kernel.tile_k)
     per_cut = most(least(ceil_div(warps, kernel.tile_q), _COMBINE_BLOCKS * card.sms // cuts), 1)
-    return Step(kernel, cuts * per_cut, {**results, "heads": tiling.heads, "blocks_per_cut": per_cut})
+    arguments = {**results, "heads": tiling.heads, "blocks_per_cut": per_cut, "in_order": int(in_order)}
+    return Step(kernel, cuts * per_cut, arguments)

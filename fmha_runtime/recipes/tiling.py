@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fmha_runtime.packs.manifest import Kernel
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.sizes import ceil_div, least, most
+from fmha_runtime.recipes.kernels import STRETCHES
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Tiling:
         """Packs the heads that share keys so as to make the fewest tiles."""
         group, rows = problem.group, box_rows(kernel, "q")
         counts = sorted({ceil_div(group, slabs) for slabs in range(ceil_div(group, rows), group + 1)}, reverse=True)
-        if problem.settings["batch_invariant"]:  # the packing moves a window's first tile, so lengths must not move it
+        if problem.settings["batch_invariant"] and not kernel.has(STRETCHES):  # the packing moves a window's tiles
             return cls(problem, kernel, longest, next(n for n in counts if group % n == 0 and rows % n == 0))
         if not kernel.has("packing.heads_per_kv_head"):
             counts = [heads for heads in counts if group % heads == 0]
@@ -31,7 +32,7 @@ class Tiling:
 
     @property
     def group_tokens(self) -> int:
-        return box_rows(self.kernel, "q") // self.heads
+        return 1 if self.problem.has("key_indices") else box_rows(self.kernel, "q") // self.heads
 
     @property
     def tokens(self) -> int:
@@ -54,9 +55,16 @@ class Tiling:
     def key_tiles(self) -> int:
         """The most that one tile of queries sees."""
         keys, (left, right) = self.problem.max_len_k, self.problem.settings["window"]
-        if left is not None:
+        if self.problem.has("key_indices"):
+            keys = self.problem.most_seen_keys
+        elif left is not None:
             keys = least(keys, left + (self.longest if right is None else right + self.tokens))
         return ceil_div(keys, self.kernel.tile_k)
+
+    @property
+    def piece_rows(self) -> int:
+        """The most rows that a tile of queries has, whatever the hints."""
+        return least(self.tokens, self.problem.operands["q"].shape[1]) * self.heads
 
     @property
     def most_units(self) -> int:

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from . import access, bulk, control, tcgen05, wgmma  # noqa: F401 (they register their instructions)
+from . import access, bulk, chunks, control, tcgen05, wgmma  # noqa: F401 (they register their instructions)
 from .block import Block
 from .decode import decode
 from .errors import Deadlock, Fault, Unsupported, require

@@ -1,0 +1,115 @@
+"""Results whose bits depend on a token and its keys alone.
+
+Keys are cut into stretches at fixed positions. Each stretch gives a normalised row, and those are joined one at a time,
+from the sink on. One block may take all of a tile's stretches, and carry the result from each to the next. Or each goes
+to another block, and `combine` joins them. Both do the same arithmetic, in which a stretch that a row does not see
+changes no bit. So it does not matter which other tokens share a tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cutlass import Boolean, Float32, Int32
+
+from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.results import Writer, is_owned
+from build_kernels.attention.softmax import LOWEST, Total
+from build_kernels.attention.work import Place, Work
+from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, log2, product, reciprocal, spread_nan
+from build_kernels.device.fragments import Accumulator
+from build_kernels.device.memory import element, load, load_words_if
+from build_kernels.device.threads import sync_warp
+from build_kernels.device.tracing import Registers, Value, Variable, pinned, when, where
+
+LOADS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Mass:
+    """A row's weights sum to `excess * exp(lse)`."""
+
+    lse: Value
+    excess: Value
+
+    def join(self, later: Mass) -> tuple[Mass, Float32]:
+        """That of both, and the later one's share of it."""
+        top = fmax(fmax(self.lse, later.lse), LOWEST)
+        added = product(exp(later.lse - top), later.excess)
+        total = fma(exp(self.lse - top), self.excess, added)
+        lse = fma(log2(total), LN_2, top)
+
+        def chosen(if_earlier_alone: Value, if_later_alone: Value, otherwise: Float32) -> Float32:
+            is_first = self.lse == -math.inf
+            return where(later.lse == -math.inf, if_earlier_alone, where(is_first, if_later_alone, otherwise))
+
+        excess = chosen(self.excess, later.excess, product(total, exp(top - lse)))
+        return Mass(chosen(self.lse, later.lse, lse), excess), chosen(0.0, 1.0, product(added, reciprocal(total)))
+
+
+def mix(earlier: Value, later: Float32, share: Float32) -> Float32:
+    return fma(later, share, product(earlier, 1.0 - share))
+
+
+class Joiner:
+    """Finishes work as its `writer` would, but joins it to what came before, if the launch has stretches."""
+
+    def __init__(self, writer: Writer, arguments: ForwardArguments) -> None:
+        self._writer, self._arguments, self._partials = writer, arguments, arguments.results.partials
+
+    def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
+        """Writes the log-sum-exps. Returns each row's normalising factor, and then each row's share of the result."""
+        writer, joins, factors, shares = self._writer, self._joins(work), [], []
+        for place, total in zip(writer.places, totals, strict=True):
+            sink = writer.sink(work, place)
+            norm = total.finish(where(joins, -math.inf, sink))
+            lse, excess, share = Variable(spread_nan(work.value_scale, norm.lse)), Variable(norm.excess), Variable(1.0)
+            with when(joins, rare=True):
+                mass, share.value = self._earlier_mass(work, place, sink).join(Mass(lse.value, excess.value))
+                lse.value, excess.value = mass.lse, mass.excess
+            writer.write_lse(work, place, lse.value, excess.value)
+            factors.append(norm.factor * work.value_scale)
+            shares.append(share.value)
+        return factors + shares
+
+    def write(self, work: Work, output: Accumulator, prepared: Sequence[Float32]) -> None:
+        places = self._writer.places
+        factors, shares = Registers(len(places)), prepared[len(places) :]
+        factors.assign(prepared[: len(places)])
+        with when(self._joins(work), rare=True):
+            rows = zip(places, output.read(), factors, shares, strict=True)
+            output.write([self._mixed(work, *row) for row in rows])
+            factors.assign([1.0] * len(places))
+        self._writer.write(work, output.read(), list(factors))
+
+    def _joins(self, work: Work) -> Boolean:
+        return (self._arguments.order.stretch_tiles != 0) & ((work.has_sink != 0) | (work.carried >= 0))
+
+    def _carried_row(self, work: Work, place: Place) -> tuple[Int32, Boolean]:
+        """And whether it holds anything."""
+        row = self._writer.partial_row(replace(work, partial=work.carried), place)
+        return row, (work.carried >= 0) & is_owned(work, place)
+
+    def _earlier_mass(self, work: Work, place: Place, sink: Float32) -> Mass:
+        row, is_carried = self._carried_row(work, place)
+        lse, excess = Variable(sink), Variable(1.0)
+        with when(is_carried):
+            lse.value = load(element(self._partials.lses, row), Float32)
+            excess.value = load(element(self._partials.excesses, row), Float32)
+        sync_warp()  # one of the row's lanes is about to overwrite them
+        return Mass(lse.value, excess.value)
+
+    def _mixed(
+        self, work: Work, place: Place, row: Sequence[Float32], factor: Float32, share: Float32
+    ) -> list[Float32]:
+        index, is_carried = self._carried_row(work, place)
+        address, width = self._writer.partial_values(index)
+        width, mixed = where(is_carried, width, 0), []
+        for first in range(0, len(row), 2 * LOADS_AT_ONCE):
+            later = row[first : first + 2 * LOADS_AT_ONCE]
+            offsets = [self._writer.columns.offset(first + i) for i in range(0, len(later), 2)]
+            earlier = [word for at in offsets for word in load_words_if(width > at, address + 4 * at, 2)]
+            mixed += pinned([mix(old, product(new, factor), share) for old, new in zip(earlier, later, strict=True)])
+        return mixed

@@ -1,0 +1,94 @@
+"""The warps that fetch keys and values for each piece of work in the queue, in boxes or by rows as a launch says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+from cutlass import Boolean, Int32
+
+from build_kernels.attention.arguments import Cache
+from build_kernels.attention.picks import Picks
+from build_kernels.attention.work import Work, tile_at
+from build_kernels.device.pipeline import Cursor, Ring, Signal
+from build_kernels.device.queue import Queue
+from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
+from build_kernels.device.tma import TensorMap
+from build_kernels.device.tracing import either, loop, maximum, when
+from build_kernels.feeds.boxes import Boxes
+from build_kernels.feeds.rows import Gatherer, Gathering, RowSource
+
+
+class Feed(Protocol):
+    """The last link of the chain that brings a cache to the tensor cores."""
+
+    tile: Tile
+    ring: Ring
+
+
+class CacheLoader:
+    """Fetches a cache's columns from `first_column` on.
+
+    The one that `leads` checks the pages, and tells the scheduler when the work is running low. One that `clears` junk
+    feeds values. One that `looks_ahead` brings each tile into L2 while it waits for a stage.
+    """
+
+    def __init__(
+        self,
+        memory: SharedMemory,
+        tile: Tile,
+        stages: int,
+        readers: int,
+        *,
+        leads: bool,
+        clears: bool,
+        looks_ahead: bool,
+        first_column: int,
+    ) -> None:
+        self.tile, self._first_column, self._leads, self._looks_ahead = tile, first_column, leads, looks_ahead
+        self.ring = Ring(memory, stages, tile.bytes, readers=readers)
+        self._delivered = Signal(memory) if clears else None
+
+    def boxes(self, source: TensorMap) -> TensorMap:
+        return replace(source, first_column=self._first_column)
+
+    def run(
+        self, queue: Queue, cache: Cache, gathering: Gathering, boxes: TensorMap, rows: RowSource, picks: Picks | None
+    ) -> None:
+        habits = {"checks": self._leads, "looks_ahead": self._looks_ahead}
+
+        def by_rows() -> None:
+            self._each_tile(queue, Gatherer(self.tile, rows, self._first_column, cache, picks, **habits).fetch)
+
+        def in_boxes() -> None:
+            self._each_tile(queue, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits).fetch)
+
+        either(gathering.is_on != 0, by_rows, in_boxes)
+
+    def _each_tile(self, queue: Queue, fetch: Callable[[Cursor, Int32, Work, Int32], None]) -> None:
+        cursor = Cursor(self.ring)
+        for slot, tiles in queue.slots():
+            work = Work.read(slot)
+            for index in loop(0, tiles):
+                if self._leads:
+                    queue.running_low.barrier.arrive(only_if=index == maximum(tiles - 2, 0))
+                fetch(cursor, slot, work, work.first_key + tile_at(index, work.pivot, tiles) * self.tile.rows)
+
+
+class Reader:
+    """A warpgroup's place in a feed, whose tiles it gives to the tensor cores."""
+
+    def __init__(self, feed: Feed, is_gathered: Boolean) -> None:
+        self._tile, self._cursor = feed.tile, Cursor(feed.ring)
+        self._needs_fence = is_gathered if isinstance(feed, CacheLoader) else None
+
+    def next(self) -> Tile:
+        stage = self._cursor.next_full()
+        if self._needs_fence is not None:
+            with when(self._needs_fence, rare=True):
+                publish_to_async_units()
+        return self._tile.at(stage.address)
+
+    def release(self) -> None:
+        self._cursor.latest.free.arrive()
