@@ -24,6 +24,7 @@ from fmha_runtime.problem.options import (
     AUX,
     DIFFERENTIABLE,
     OPTIONS,
+    WITHOUT_BACKWARD,
     Form,
     Option,
     Pass,
@@ -112,8 +113,8 @@ def _remember(settings: Settings, primals: Arrays) -> tuple[tuple[jax.Array, jax
 
 
 def _differentiate(settings: Settings, kept: Arrays, cotangents: tuple[Any, Any]) -> tuple[Arrays]:
-    if "page_table" in kept:
-        raise ArgumentError("a call with page_table has no backward pass")
+    if obstacles := kept.keys() & WITHOUT_BACKWARD:
+        raise ArgumentError(f"a call with {min(obstacles)} has no backward pass")
     dout, dlse = cotangents
     arrays = {name: array for name, array in kept.items() if name in _OF_BACKWARD}
     arrays["dout"] = jnp.zeros_like(kept["out"]) if isinstance(dout, SymbolicZero) else dout

@@ -20,11 +20,12 @@ from build_kernels.attention.softmax import LOWEST, Total
 from build_kernels.attention.work import Place, Work
 from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, log2, product, reciprocal, spread_nan
 from build_kernels.device.fragments import Accumulator
-from build_kernels.device.memory import element, load, load_words_if
+from build_kernels.device.memory import element, load, load_words
 from build_kernels.device.threads import sync_warp
-from build_kernels.device.tracing import Registers, Value, Variable, pinned, when, where
+from build_kernels.device.tracing import Registers, Value, Variable, when, where
 
-LOADS_AT_ONCE = 8
+COLUMNS_AT_ONCE = 64
+"""Of a carry. Each such run is read in a branch of its own, or the assembler would load them all first, and spill."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Joiner:
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps. Returns each row's normalising factor, and then each row's share of the result."""
-        writer, joins, factors, shares = self._writer, self._joins(work), [], []
+        writer, joins, factors, shares = self._writer.afresh(), self._joins(work), [], []
         for place, total in zip(writer.places, totals, strict=True):
             sink = writer.sink(work, place)
             norm = total.finish(where(joins, -math.inf, sink))
@@ -75,41 +76,45 @@ class Joiner:
         return factors + shares
 
     def write(self, work: Work, output: Accumulator, prepared: Sequence[Float32]) -> None:
-        places = self._writer.places
+        writer = self._writer.afresh()
+        places = writer.places
         factors, shares = Registers(len(places)), prepared[len(places) :]
         factors.assign(prepared[: len(places)])
         with when(self._joins(work), rare=True):
-            rows = zip(places, output.read(), factors, shares, strict=True)
-            output.write([self._mixed(work, *row) for row in rows])
-            factors.assign([1.0] * len(places))
-        self._writer.write(work, output.read(), list(factors))
+            output.write(
+                [[fma(x, factor, 0.0) for x in row] for row, factor in zip(output.read(), factors, strict=True)]
+            )
+            factors.assign(shares)  # mixes them with the sink, which has no values
+            with when(work.carried >= 0):
+                for first in range(0, output.columns, COLUMNS_AT_ONCE):
+                    with when(writer.first_column + first < writer.results.value_dim):
+                        self._mix(writer, work, output, first, shares)
+                factors.assign([1.0] * len(places))
+        writer.write(work, output.read(), list(factors))
 
     def _joins(self, work: Work) -> Boolean:
         return (self._arguments.order.stretch_tiles != 0) & ((work.has_sink != 0) | (work.carried >= 0))
 
-    def _carried_row(self, work: Work, place: Place) -> tuple[Int32, Boolean]:
-        """And whether it holds anything."""
+    def _carried_row(self, work: Work, place: Place) -> Int32:
+        """A row that is not the work's own reads the first."""
         row = self._writer.partial_row(replace(work, partial=work.carried), place)
-        return row, (work.carried >= 0) & is_owned(work, place)
+        return where(is_owned(work, place), row, work.carried)
 
     def _earlier_mass(self, work: Work, place: Place, sink: Float32) -> Mass:
-        row, is_carried = self._carried_row(work, place)
         lse, excess = Variable(sink), Variable(1.0)
-        with when(is_carried):
+        with when(work.carried >= 0):
+            row = self._carried_row(work, place)
             lse.value = load(element(self._partials.lses, row), Float32)
             excess.value = load(element(self._partials.excesses, row), Float32)
         sync_warp()  # one of the row's lanes is about to overwrite them
         return Mass(lse.value, excess.value)
 
-    def _mixed(
-        self, work: Work, place: Place, row: Sequence[Float32], factor: Float32, share: Float32
-    ) -> list[Float32]:
-        index, is_carried = self._carried_row(work, place)
-        address, width = self._writer.partial_values(index)
-        width, mixed = where(is_carried, width, 0), []
-        for first in range(0, len(row), 2 * LOADS_AT_ONCE):
-            later = row[first : first + 2 * LOADS_AT_ONCE]
-            offsets = [self._writer.columns.offset(first + i) for i in range(0, len(later), 2)]
-            earlier = [word for at in offsets for word in load_words_if(width > at, address + 4 * at, 2)]
-            mixed += pinned([mix(old, product(new, factor), share) for old, new in zip(earlier, later, strict=True)])
-        return mixed
+    def _mix(self, writer: Writer, work: Work, output: Accumulator, first: int, shares: Sequence[Float32]) -> None:
+        """Columns past the head dim are read too, from the next row or from a margin after the last."""
+        rows, offset = output.read(), writer.columns.offset
+        for place, row, share in zip(writer.places, rows, shares, strict=True):
+            address, _ = writer.partial_values(self._carried_row(work, place))
+            for i in (i for i in range(0, len(row), 2) if first <= offset(i) < first + COLUMNS_AT_ONCE):
+                earlier = load_words(address + 4 * offset(i), 2, Float32)
+                row[i : i + 2] = [mix(*pair, share) for pair in zip(earlier, row[i : i + 2], strict=True)]
+        output.write(rows)

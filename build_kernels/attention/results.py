@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -14,7 +14,7 @@ from build_kernels.device.arithmetic import pack, product, spread_nan, unpack
 from build_kernels.device.fragments import Columns, Rows
 from build_kernels.device.memory import Array, Record, Table, element, load, store
 from build_kernels.device.threads import thread_index, transpose
-from build_kernels.device.tracing import Pointer, Value, Variable, either, ptx, when, where
+from build_kernels.device.tracing import Pointer, Value, Variable, either, pinned, ptx, when, where
 
 STORE_WORDS = 4
 
@@ -94,6 +94,10 @@ class Writer:
             factors.append(norm.factor * work.value_scale)
             self.write_lse(work, place, spread_nan(work.value_scale, norm.lse), norm.excess)
         return factors
+
+    def afresh(self) -> Writer:
+        """The same, but the compiler works out no address ahead of time, to keep in registers all along."""
+        return replace(self, places=[Place(*pinned([place.token, place.head]), place.used) for place in self.places])
 
     def sink(self, work: Work, place: Place) -> Float32:
         return self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)

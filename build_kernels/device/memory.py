@@ -48,12 +48,6 @@ def load_if(condition: Boolean, address: Value, otherwise: Value) -> Value:
     return result.value
 
 
-def load_words_if(condition: Boolean, address: Value, count: int) -> list[Float32]:
-    """Zeros otherwise. It takes no branch, so many such loads can be in flight."""
-    text = f"ld.{_access(address, count)} {operands(0, count)}, [${2 * count}];"
-    return list(ptx(text, *[0.0] * count, address, out=[Float32] * count, tied=count, only_if=condition))
-
-
 def store(address: Value, words: Sequence[Value], only_if: Value = None) -> None:
     ptx(f"st.{_access(address, len(words))} [$0], {operands(1, len(words))};", address, *words, only_if=only_if)
 

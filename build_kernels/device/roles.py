@@ -52,7 +52,7 @@ def run_roles(helpers: Sequence[Role], compute: Callable[[Int32], None], groups:
             either(warp >> 2 == index, helper, lambda: branch(index + 1))
         else:
             resize(min(spare, MOST_REGISTERS))
-            compute((warp >> 2) - index)
+            compute((warp >> 2) - index if groups > 1 else Int32(0))
 
     branch(0)
 

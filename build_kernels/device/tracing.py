@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, TypeAlias
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm, scf
 from cutlass.cutlass_dsl import LoopUnroll
@@ -87,22 +87,33 @@ def ceil_div(a: Value, b: Value) -> Value:
     return (a + b - 1) // b
 
 
+def _allocate(count: int, type_: Any) -> list[Any]:
+    """At the kernel's start, where the compiler turns such cells into registers."""
+    scope = ir.InsertionPoint.current.block.owner.operation
+    while scope.name.startswith("scf."):
+        scope = scope.parent
+    with ir.InsertionPoint.at_block_begin(scope.regions[0].blocks[0]):
+        one = Int32(1).ir_value()
+        return [llvm.alloca(llvm.PointerType.get(), one, type_) for _ in range(count)]
+
+
 class Registers:
     """A mutable array in one thread's registers. Indices are Python integers."""
 
     def __init__(self, count: int, kind: Any = Float32) -> None:
         self.count = count
         self.kind = kind
-        self._cells = cute.make_rmem_tensor(count, kind)
+        self._type = kind.mlir_type
+        self._cells = _allocate(count, self._type)
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> Value:
-        return self._cells[index]
+        return self.kind(llvm.LoadOp(self._type, self._cells[index]).result)
 
     def __setitem__(self, index: int, value: Value) -> None:
-        self._cells[index] = self.kind(value)
+        llvm.StoreOp((value if type(value) is self.kind else self.kind(value)).ir_value(), self._cells[index])
 
     def __iter__(self) -> Iterator[Value]:
         return (self[i] for i in range(self.count))

@@ -127,6 +127,9 @@ def options_of(which: Pass) -> dict[str, Option]:
 
 DIFFERENTIABLE = tuple(option.name for option in OPTIONS if option.is_differentiable)
 
+WITHOUT_BACKWARD = frozenset(("page_table", "q_rope", "key_indices"))
+"""A call with any of these cannot be differentiated."""
+
 
 def read_settings(which: Pass, given: Mapping[str, Any]) -> dict[str, Any]:
     """The plain form of each of a pass's settings and sizes, with defaults for those that are not given."""

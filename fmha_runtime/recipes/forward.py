@@ -140,7 +140,8 @@ def _results(tiling: Tiling, partials: _Partials, dealing: Dealing) -> tuple[Arg
         "partials.token_rows": partials.token_rows,
         "partials.piece_rows": partials.piece_rows,
     }
-    return nested("results", results), values + 4 * value_dim * partial_rows
+    margin = 4 * tiling.kernel.spec.value_dim * dealing.carries  # a carry is read as wide as the kernel's tile
+    return nested("results", results), values + 4 * value_dim * partial_rows + margin
 
 
 def _combine(tiling: Tiling, card: Card, catalog: Catalog, cuts: int, results: Arguments, *, in_order: bool) -> Step:

@@ -89,7 +89,13 @@ def _autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple
     if not isinstance(q, Tensor) or q.is_meta or not torch.is_autocast_enabled(q.device.type):
         return q, k, v, options
     dtype, eligible = torch.get_autocast_dtype(q.device.type), (torch.float32, torch.bfloat16, torch.float16)
-    q, k, v = (x.to(dtype) if isinstance(x, Tensor) and x.dtype in eligible else x for x in (q, k, v))
+
+    def cast(x: Any) -> Any:
+        return x.to(dtype) if isinstance(x, Tensor) and x.dtype in eligible else x
+
+    q, k, v = cast(q), cast(k), cast(v)
+    if "q_rope" in options:
+        options = {**options, "q_rope": cast(options["q_rope"])}
     sinks = options.get("sinks")
     if isinstance(sinks, Tensor) and sinks.dtype != q.dtype:
         options = {**options, "sinks": sinks.float()}

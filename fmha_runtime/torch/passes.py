@@ -12,7 +12,7 @@ from fmha_runtime.api.backward import BACKWARD
 from fmha_runtime.api.calls import execute
 from fmha_runtime.api.forward import FORWARD
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
-from fmha_runtime.problem.options import DIFFERENTIABLE, Form, Pass, descale, options_of, spread
+from fmha_runtime.problem.options import DIFFERENTIABLE, WITHOUT_BACKWARD, Form, Pass, descale, options_of, spread
 
 Arguments = dict[str, Any]
 """Those of a pass that are not None. Each tensor of `aux` has a name of its own."""
@@ -78,7 +78,7 @@ def remember(ctx: Any, arguments: Arguments, deterministic: bool, results: tuple
     for name, value in arguments.items():
         if name in _OF_BACKWARD:
             (tensors if name in _INPUTS else settings)[name] = value
-    ctx.kept = tuple(tensors), settings, "page_table" in arguments
+    ctx.kept = tuple(tensors), settings, arguments.keys() & WITHOUT_BACKWARD
     ctx.save_for_backward(*tensors.values())
     ctx.set_materialize_grads(False)
 
@@ -87,9 +87,9 @@ def differentiate(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, run: Callable[[Arguments], Sequence[Tensor | None]]
 ) -> Sequence[Tensor | None]:
     """The gradients of `DIFFERENTIABLE`."""
-    names, settings, is_paged = ctx.kept
-    if is_paged:
-        raise ArgumentError("a call with page_table has no backward pass; run it under torch.no_grad()")
+    names, settings, obstacles = ctx.kept
+    if obstacles:
+        raise ArgumentError(f"a call with {min(obstacles)} has no backward pass; run it under torch.no_grad()")
     arguments = dict(zip(names, ctx.saved_tensors, strict=True), **settings)
     arguments["dout"], arguments["dlse"] = torch.zeros_like(arguments["out"]) if dout is None else dout, dlse
     return run(arguments)

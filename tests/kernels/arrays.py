@@ -100,6 +100,13 @@ def lay_out(case, sequences):
         **keys.arguments,
         "q_offsets": np.int32([each.offset for each in sequences]) if case.offsets else None,
     }
+    if case.splits_q:
+        arguments["q"] = allocate((*q.shape[:-1], case.value_dim), q.dtype, storage="by_head")
+        arguments["q"][...], arguments["q_rope"] = q[..., : case.value_dim], q[..., case.value_dim :]
+    if case.picks is not None:
+        arguments["key_indices"] = np.full((*queries.shape, case.picks + 3), 2**31 - 1, np.int32)[..., 1:-2]
+        for sequence, rows in zip(sequences, queries.places, strict=True):
+            arguments["key_indices"][rows] = sequence.picks
     for side, rows, hint in zip("qk", (queries, keys), case.hints or (), strict=False):
         if rows.arguments:
             arguments[f"max_seqlen_{side}"] = hint

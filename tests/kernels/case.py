@@ -12,6 +12,20 @@ FP8 = "float8_e4m3fn"
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, FP8: ml_dtypes.float8_e4m3fn}
 
 
+@dataclass(frozen=True)
+class Sparse(Reference):
+    picks: np.ndarray | None = None
+
+    def _ahead(self, rows, len_q, len_k):
+        """NaN for a key that its row does not list."""
+        listed = np.zeros((len(rows), len_k + 1), bool)
+        np.put_along_axis(listed, np.maximum(self.picks[rows], -1), True, axis=1)
+        return np.where(listed[:, :-1], super()._ahead(rows, len_q, len_k), np.nan)
+
+    def _visible(self, ahead):
+        return super()._visible(ahead) & ~np.isnan(ahead)
+
+
 @dataclass
 class Sequence:
     """One sequence's operands, (row, head, dim) in the dtypes of the call. Tests edit them in place."""
@@ -21,6 +35,8 @@ class Sequence:
     v: np.ndarray
     slopes: np.ndarray | None
     offset: int | None
+    picks: np.ndarray | None
+    """`key_indices`."""
     descales: dict[str, np.ndarray]
     """For each fp8 operand, by its name: a factor for each KV head."""
 
@@ -68,6 +84,10 @@ class Case:
     junk: float = np.nan
     """What fills every slot that belongs to no sequence."""
     values_in_keys: bool = False
+    splits_q: bool = False
+    """MLA's queries come as `q` and `q_rope`."""
+    picks: int | None = None
+    """Each token lists so many keys, some of them holes."""
 
     gain: float = 1.0
     """Multiplies the queries."""
@@ -86,9 +106,8 @@ class Case:
         return None if self.sinks is None else np.resize(np.float32(self.sinks), self.heads)
 
     def reference(self, sequence, kind=Reference):
-        return kind(
-            self.causal, self.window, self.scale, self.softcap, self.head_sinks, sequence.slopes, sequence.offset
-        )
+        options = self.causal, self.window, self.scale, self.softcap, self.head_sinks, sequence.slopes, sequence.offset
+        return kind(*options) if sequence.picks is None else Sparse(*options, sequence.picks)
 
     def sequences(self):
         rng = np.random.default_rng(self.seed)
@@ -111,4 +130,12 @@ class Case:
         k = normal("k", (len_k, self.kv_heads, self.dim), kv_dtype)
         v = k[..., :value_dim] if self.values_in_keys else normal("v", (len_k, self.kv_heads, value_dim), kv_dtype)
         slopes = np.float32(2 ** rng.uniform(-8, -1, self.heads)) if self.alibi else None
-        return Sequence(q, k, v, slopes, offset, descales)
+        if self.values_in_keys and kv_dtype == FP8:
+            descales["v"] = descales["k"]
+        return Sequence(q, k, v, slopes, offset, self._picks(rng, len_q, len_k), descales)
+
+    def _picks(self, rng, len_q, len_k):
+        if self.picks is None:
+            return None
+        choices = np.arange(-max(self.picks - len_k, len_k // 16), len_k, dtype=np.int32)
+        return np.int32([rng.permutation(choices)[: self.picks] for _ in range(len_q)]).reshape(len_q, self.picks)

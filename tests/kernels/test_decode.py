@@ -142,19 +142,3 @@ def test_a_short_workspace_is_refused():
     case = Case(1, 600, capacity=600, num_splits=3)
     with pytest.raises(fmha.FmhaError, match="workspace"):
         run(case, workspace=allocate((workspace_bytes(case) - 16,), np.uint8, 0))
-
-
-@cases(
-    Case(1, (700, 5, 130, 260), heads=4, capacity=700),
-    Case((1, 70, 3), (520, 90, 300), causal=True, page_size=16),
-    Case((70, 1, 1), (140, 1, 1), causal=True, gain=4),
-    gpu(Case(1, (2048, *[1] * 63), heads=32, kv_heads=8, dim=128, page_size=16)),
-    gpu(Case((2048, *[1] * 63), (2048, *[1] * 63), heads=32, kv_heads=8, dim=128, causal=True)),
-    gpu(Case((1, 700, *[2] * 39), SKEWED, heads=8, kv_heads=2, dim=128, causal=True, page_size=16, gain=4)),
-)
-def test_batch_invariance(case):
-    case = replace(case, batch_invariant=True)
-    sequences = case.sequences()
-    together = check(case, sequences)
-    assert run(case, sequences[:1]) == together[:1]
-    assert run(case, sequences[::-1]) == together[::-1]

@@ -11,7 +11,7 @@ from tests.kernels.checker import call, cases, check, gpu, memcheck, run, split,
 
 pytestmark = [pytest.mark.any_card, pytest.mark.usefixtures("device")]
 
-PAGE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 80, 128, 144, 256, 1024)
+PAGE_SIZES = (1, 3, 4, 8, 16, 24, 48, 64, 100, 128, 144, 1024)
 
 
 @cases(
@@ -20,7 +20,7 @@ PAGE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 80, 128, 144, 256, 1024)
     *(
         gpu(Case((300, 1, 129), (1031, 2053, 129), heads=4, kv_heads=2, dim=dim, causal=True, page_size=size))
         for dim in (64, 128, 256)
-        for size in (1, 8, 16, 48, 128, 528)
+        for size in (1, 3, 8, 16, 48, 128, 528)
     ),
 )
 def test_page_sizes(case):
@@ -44,6 +44,7 @@ def test_memory_orders_of_the_pool(case, storage):
     Case(70, 170, heads=1, dim=256, softcap=5.0, alibi=True, dtype="float16", page_size=32),
     Case(70, 170, heads=1, dim=192, value_dim=128, page_size=16),
     Case(3, (170, 20), dim=72, page_size=16),
+    memcheck(Case(70, 170, heads=1, dim=136, value_dim=72, window=(50, 0), page_size=1)),
     Case(1, (128, 64), capacity=128, page_size=64),
     Case(70, 128, heads=1, capacity=128, page_size=16),
 )

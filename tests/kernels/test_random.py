@@ -64,9 +64,9 @@ def for_serving(rng, longest, is_hopper):
         "len_k": lengths(rng, batch, longest),
         "heads": options["kv_heads"] * rng.choice([1, 2, 3, 4, 8, *([13, 71] if longest > 560 and batch < 3 else [])]),
         "capacity": rng.choice([None, longest + 1, longest + 1]),
-        "page_size": rng.choice([None, None, 1, 4, 16, 16, 48, 256]),
+        "page_size": rng.choice([None, None, 1, 3, 16, 16, 48, 256]),
         "num_splits": rng.choice([None, None, None, 1, 3]),
-        "batch_invariant": rng.random() < 0.1,
+        "batch_invariant": rng.random() < 0.2,
     }
     if rng.random() < 0.3:
         dim = rng.choice([48, 64, 128, 256])
