@@ -1,12 +1,17 @@
 """Small cells of the suites that race whole calls, with our real kernels. The clocks are stood in for."""
 
+import sys
+from dataclasses import replace
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from fmha_runtime.commands.bench import llama, lopsided, measure, shapes, supervisor, timing  # noqa: E402
+from fmha_runtime.commands.bench import PEERS, llama, lopsided, measure, serving, shapes, supervisor, timing  # noqa: E402
 from fmha_runtime.commands.bench.race import Entrant, race  # noqa: E402
 from fmha_runtime.commands.bench.report import Row  # noqa: E402
+from fmha_runtime.commands.bench.serving_cells import FP8, ServingCell  # noqa: E402
+from fmha_runtime.commands.bench.serving_peers import BackEnd  # noqa: E402
 
 WATCH = supervisor.Watch(lambda message: None, {})
 
@@ -59,3 +64,55 @@ def test_a_llamas_steps_agree_with_sdpa(monkeypatch):
     llama._model.cache_clear()
     assert notes(llama.jobs("end-to-end", ["fa2"], 1)) == [{"sdpa": "", "ours": ""}] * 2
     llama._model.cache_clear()
+
+
+DECODE = ServingCell("decode", "TB/s", ((2, 20), (2, 35)), heads=2, kv_heads=1)
+SERVING_CELLS = [
+    replace(DECODE, name="mixed", unit="TFLOP/s", sequences=((9, 20), (1, 7)), page_size=1),
+    replace(DECODE, name="fp8", cache_dtype=FP8),
+    replace(DECODE, name="invariant", batch_invariant=True),
+    replace(DECODE, name="mla", sequences=((2, 70),), head_dim=576, value_dim=512, page_size=64, is_mla=True),
+]
+
+
+def plain_attention(step, gain=1.0):
+    """A peer that finds each sequence's pages as FlashInfer does, with no table."""
+    cell = step.cell
+
+    def attend(layer, out):
+        parts = layer.q.split(cell.queries), out.split(cell.queries), step.pages.split(cell.pages), cell.keys
+        for q, rows, pages, keys in zip(*parts, strict=True):
+            k, v = (pool.float()[pages].flatten(0, 2)[:keys] for pool in (layer.k, layer.v))
+            scores = q.float().transpose(0, 1) @ k.T * step.k_descale * cell.head_dim**-0.5
+            is_hidden = torch.ones_like(scores, dtype=torch.bool).triu(keys - len(q) + 1)
+            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+            rows.copy_((weights @ v).transpose(0, 1) * step.v_descale * gain)
+
+    return attend
+
+
+def serve(monkeypatch, cell, **plans):
+    """The notes of one cell's race: against FlashInfer, which is hidden, and against `plans`."""
+    others = [BackEnd(name, plan, lambda cell: "", str) for name, plan in plans.items()]
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    monkeypatch.setattr(serving, "BACK_ENDS", [*serving.BACK_ENDS, *others])
+    monkeypatch.setattr(serving, "CELLS", [cell])
+    monkeypatch.setattr(measure, "copies_past_l2", lambda cache_bytes: 2)
+    monkeypatch.setattr(timing, "read_bandwidth", lambda: 1e9)
+    (found,) = notes(serving.jobs("serving", [*PEERS, *plans], 1))
+    return found
+
+
+@pytest.mark.parametrize("cell", SERVING_CELLS, ids=lambda cell: cell.name)
+def test_serving_steps_agree_with_plain_attention(monkeypatch, cell):
+    found = serve(monkeypatch, cell, right=plain_attention, wrong=lambda step: plain_attention(step, gain=1.2))
+    assert (found.pop("ours"), found.pop("right")) == ("", "")
+    assert found.pop("wrong").startswith("WRONG: difference")
+    assert "flashinfer" in found["FI-fa2"]
+    assert [name for name, note in found.items() if note] == ["FI-fa2", "FI-fa3", "FI-xqa", "FI-batch"]
+
+
+def test_a_wrong_serving_step_of_ours_is_not_held_against_the_peers(monkeypatch):
+    monkeypatch.setattr(serving, "_plan_ours", lambda step: plain_attention(step, gain=1.2))
+    found = serve(monkeypatch, DECODE, right=plain_attention)
+    assert (found["ours"], found["right"]) == ("WRONG: error 0.2", "")

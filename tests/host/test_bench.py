@@ -1,6 +1,7 @@
 """The benchmark's arithmetic, reports and supervision, none of which needs torch."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,10 +11,10 @@ from functools import partial
 
 import pytest
 
-from fmha_runtime.commands.bench import report
+from fmha_runtime.commands.bench import report, serving_cells, supervisor
 from fmha_runtime.commands.bench.cells import SUITES
 from fmha_runtime.commands.bench.report import Result, Row
-from fmha_runtime.commands.bench.supervisor import Job, SetupError, supervise
+from fmha_runtime.commands.bench.supervisor import Build, Job, SetupError, supervise
 
 
 def cell(suite, name):
@@ -32,6 +33,37 @@ def test_work():
     assert cell("models", "64/8 d64 window sinks").work == pytest.approx(4 * 32768 * 64 * 128 * 64, rel=0.01)
     assert cell("decode", "decode 1x8k").work == 32 * 2**20
     assert cell("mla", "mla 128x4k").work == 128 * 4096 * 576 * 2
+
+
+def test_serving_cells_and_their_work():
+    token, pair, mla_pair = 8 * 256 * 2, 32 * 4 * 128, 128 * 2 * (576 + 512)
+    chunk = sum(range(8192 - 2047, 8193))
+    assert len(serving_cells.CELLS) == 19
+    assert {cell.name: (cell.unit, cell.work, cell.page_size) for cell in serving_cells.CELLS} == {
+        "decode 1x8k": ("TB/s", 32 * 2**20, 16),
+        "decode 16x4k": ("TB/s", 256 * 2**20, 16),
+        "decode 64x8k": ("TB/s", 2 * 2**30, 16),
+        "decode 256x1k": ("TB/s", 2**30, 16),
+        "decode 32x4k 8/1": ("TB/s", 64 * 2**20, 16),
+        "decode 64x4k page1": ("TB/s", 2**30, 1),
+        "decode 64x4k q4": ("TB/s", 2**30, 16),
+        "prefill 8x2k": ("TFLOP/s", 8 * 1024 * 2049 * pair, 16),
+        "prefill 8x2k page1": ("TFLOP/s", 8 * 1024 * 2049 * pair, 1),
+        "prefill 64x200": ("TFLOP/s", 64 * 100 * 201 * pair, 16),
+        "prefill 128 on 64k": ("TFLOP/s", sum(range(65536 - 127, 65537)) * pair, 16),
+        "prefill mixed": ("TFLOP/s", (chunk + 63 * 4096) * pair, 16),
+        "fp8 decode 64x8k": ("TB/s", 2**30, 16),
+        "fp8 chunks 4x8k": ("TFLOP/s", 4 * chunk * pair, 16),
+        "invariant 1x32k": ("TB/s", 32768 * token, 16),
+        "invariant 8x8k": ("TB/s", 8 * 8192 * token, 16),
+        "mla h16": ("TB/s", 64 * 8192 * 576 * 2, 64),
+        "mla h128": ("TFLOP/s", 64 * 8192 * mla_pair, 64),
+        "mla h128 q2": ("TFLOP/s", 64 * (8191 + 8192) * mla_pair, 64),
+    }
+    for cell in serving_cells.CELLS:
+        assert cell.batch_invariant == cell.name.startswith("invariant")
+        assert (cell.cache_dtype == "float8_e4m3fn") == cell.name.startswith("fp8")
+        assert cell.is_decode != cell.name.startswith(("prefill", "fp8 chunks"))
 
 
 def test_ratios_are_to_the_fastest_peer_that_ran():
@@ -88,6 +120,26 @@ def test_a_lost_contender_costs_only_its_own_family(trouble):
 def test_an_error_that_is_no_contenders_is_reported_in_its_row():
     rows = list(supervise([replace(job("first", "x"), run=fail), job("second", "x")], lambda: "a card"))
     assert [row.note for row in rows] == ["failed: out of luck", ""]
+
+
+def test_builds_run_side_by_side_and_once_for_each_name():
+    meeting = multiprocessing.get_context("fork").Barrier(2)
+    meet = partial(meeting.wait, 20)
+    builds = [Build("a", meet), Build("b", meet), Build("a", fail)]
+    jobs = [replace(job(str(i), str(i)), builds={"shaky": build}) for i, build in enumerate(builds)]
+    assert [row.results[1].note for row in supervise(jobs, lambda: "a card")] == ["", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "note"), [(fail, "out of luck"), (partial(os._exit, 1), "died"), (partial(time.sleep, 60), "hung")]
+)
+def test_a_failed_build_costs_only_the_contender_that_needs_it(monkeypatch, trouble, note):
+    monkeypatch.setattr(supervisor, "BUILD_PATIENCE_SECONDS", 0.1 if note == "hung" else 60)
+    jobs = [replace(job("needs it", "x"), builds={"shaky": Build("module", trouble)}), job("does not", "y")]
+    (steady, shaky), others = ([result.note for result in row.results] for row in supervise(jobs, lambda: "a card"))
+    assert shaky.startswith("LOST in building module: ")
+    assert note in shaky
+    assert [steady, *others] == ["", "", ""]
 
 
 def test_a_failed_setup_ends_the_run():

@@ -14,9 +14,16 @@ from fmha_runtime.commands.bench import report
 from fmha_runtime.commands.bench.cells import SUITES
 from fmha_runtime.commands.bench.report import OURS, Row
 
-PEERS = ("cudnn", "fa2", "fa3", "efficient", "flex")
+PEERS = ("cudnn", "fa2", "fa3", "efficient", "flex", "fi-fa2", "fi-fa3", "fi-xqa", "fi-batch")
 DEFAULT_SUITES = ("forward", "models", "fp8", "decode", "backward", "host")
-RACES = {"host": "host", "shapes": "shapes", "eager": "shapes", "end-to-end": "llama", "lopsided": "lopsided"}
+RACES = {
+    "host": "host",
+    "shapes": "shapes",
+    "eager": "shapes",
+    "end-to-end": "llama",
+    "lopsided": "lopsided",
+    "serving": "serving",
+}
 """The suites that are no lists of cells, each with the module whose `jobs` makes it."""
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -85,7 +92,7 @@ def command(
     json_path: Path | None,
     chart: Path | None,
 ) -> None:
-    """Measure speed beside cuDNN, FlashAttention-2 and FlashAttention-3. Needs torch and a GPU.
+    """Measure speed beside cuDNN, FlashAttention-2, FlashAttention-3 and FlashInfer. Needs torch and a GPU.
 
     Runs forward, models, fp8, decode, backward and host unless suites are named. Ratios are to the fastest peer of
     each cell. The exit status is 1 if a cell of ours failed or gave a wrong result.
@@ -103,6 +110,8 @@ def command(
     jobs = [job for job in jobs if cells.search(job.blank.cell)]
     if not jobs:
         raise click.UsageError(f"no cell matches {cells.pattern!r}")
+    if builds := supervisor.builds_of(jobs):
+        click.echo(f"Compiling, which takes minutes the first time: {'; '.join(x.name for x in builds)}", err=True)
     try:
         rows = _show(supervisor.supervise(jobs, measure.describe_setup), json_path)
     except supervisor.SetupError as error:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from fmha_runtime.commands.bench.report import OURS, Row
 
 _COLOURS = {OURS: "#d1495b", "cuDNN": "#66a182", "FA2": "#b8c4cc", "FA3": "#2e4057", "SDPA": "#66a182"}
-_SPARE_COLOURS = ("#edae49", "#00798c", "#8d6a9f")
+_SPARE_COLOURS = ("#edae49", "#00798c", "#8d6a9f", "#2e4057")
 
 
 def _panel(axes: Any, rows: Sequence[Row]) -> None:

@@ -42,7 +42,7 @@ class Inputs:
 
     def paged(self, page_size: int) -> Inputs:
         """The keys and values moved to a pool of shuffled pages."""
-        lengths = _int32(self.cell.lengths, self.k.device)
+        lengths = int32(self.cell.lengths, self.k.device)
         used = torch.arange(0, self.k.shape[1], page_size, device=self.k.device) < lengths[:, None]
         order = torch.randperm(int(used.sum()), device=self.k.device)
         table = torch.zeros_like(used, dtype=torch.int32)
@@ -56,14 +56,27 @@ class Inputs:
         return replace(self, k=k, v=v, options={**self.options, "page_table": table, "seqlens_k": lengths})
 
 
-def _int32(values: tuple[int, ...], device: torch.device) -> Tensor:
+def int32(values: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def bounds(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    """Where each of these lengths starts when they are packed, and where the last ends."""
+    return int32((0, *accumulate(lengths)), device)
+
+
+def normal(shape: tuple[int, ...], dtype: str, device: torch.device, descale: float = FP8_DESCALE) -> Tensor:
+    """Standard normal values. Those in fp8 are so once multiplied by `descale`."""
+    values = torch.randn(shape, dtype=torch.bfloat16, device=device)
+    if dtype == "float8_e4m3fn":
+        values = (values / descale).clamp(-448, 448)
+    return values.to(getattr(torch, dtype))
 
 
 def _packing(lengths_q: tuple[int, ...], lengths_k: tuple[int, ...], device: torch.device) -> dict[str, Any]:
     return {
-        "cu_seqlens_q": _int32((0, *accumulate(lengths_q)), device),
-        "cu_seqlens_k": _int32((0, *accumulate(lengths_k)), device),
+        "cu_seqlens_q": bounds(lengths_q, device),
+        "cu_seqlens_k": bounds(lengths_k, device),
         "max_seqlen_q": max(lengths_q),
         "max_seqlen_k": max(lengths_k),
     }
@@ -73,8 +86,8 @@ def _aux(cell: Cell, device: torch.device) -> tuple[Tensor, ...]:
     batch, length = len(cell.lengths), cell.lengths[0]
     if cell.variant == "bias":
         return (torch.randn(batch, cell.heads, length, length, dtype=torch.bfloat16, device=device),)
-    documents = torch.repeat_interleave(_int32(cell.documents, device))
-    return documents.repeat(batch, 1), _int32((0, *accumulate(cell.documents)), device).repeat(batch, 1)
+    documents = torch.repeat_interleave(int32(cell.documents, device))
+    return documents.repeat(batch, 1), bounds(cell.documents, device).repeat(batch, 1)
 
 
 def _options(cell: Cell, device: torch.device) -> dict[str, Any]:
@@ -89,7 +102,7 @@ def _options(cell: Cell, device: torch.device) -> dict[str, Any]:
     if cell.variant:
         options.update(variant=cell.variant, aux=_aux(cell, device))
     if cell.ragged and cell.phase == "decode":
-        options["seqlens_k"] = _int32(cell.lengths, device)
+        options["seqlens_k"] = int32(cell.lengths, device)
     elif cell.ragged:
         options.update(_packing(cell.lengths, cell.lengths, device))
     return options
@@ -98,17 +111,14 @@ def _options(cell: Cell, device: torch.device) -> dict[str, Any]:
 def random_inputs(cell: Cell, device: torch.device) -> Inputs:
     """Standard normal operands: dense, packed for ragged prefill, or a padded cache for ragged decode."""
 
-    def normal(*shape: int) -> Tensor:
-        values = torch.randn(shape, dtype=torch.bfloat16, device=device)
-        if cell.dtype == "float8_e4m3fn":
-            values = (values / FP8_DESCALE).clamp(-448, 448)
-        return values.to(getattr(torch, cell.dtype))
+    def operand(*shape: int) -> Tensor:
+        return normal(shape, cell.dtype, device)
 
     batch, decode = len(cell.lengths), cell.phase == "decode"
     keys = (sum(cell.lengths),) if cell.ragged and not decode else (batch, max(cell.lengths))
     queries = (batch, 1) if decode else keys
-    q = normal(*queries, cell.heads, cell.head_dim)
-    k = normal(*keys, cell.kv_heads, cell.head_dim)
-    v = k[..., : cell.value_dim] if cell.values_in_keys else normal(*keys, cell.kv_heads, cell.value_dim)
-    dout = normal(*queries, cell.heads, cell.value_dim) if cell.phase == "backward" else None
+    q = operand(*queries, cell.heads, cell.head_dim)
+    k = operand(*keys, cell.kv_heads, cell.head_dim)
+    v = k[..., : cell.value_dim] if cell.values_in_keys else operand(*keys, cell.kv_heads, cell.value_dim)
+    dout = operand(*queries, cell.heads, cell.value_dim) if cell.phase == "backward" else None
     return Inputs(cell, q, k, v, _options(cell, device), dout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,8 +35,12 @@ def describe_setup() -> str:
         fa3 = fa3_module().__name__
     except ImportError as error:
         fa3 = summarize(error)
-    cudnn = torch.backends.cudnn.version()
-    return f"{torch.cuda.get_device_name()}; torch {torch.__version__}; cuDNN {cudnn}; FA3: {fa3}"
+    try:
+        flashinfer = importlib.metadata.version("flashinfer-python")
+    except importlib.metadata.PackageNotFoundError:
+        flashinfer = "not installed"
+    peers = f"cuDNN {torch.backends.cudnn.version()}; FA3: {fa3}; FlashInfer: {flashinfer}"
+    return f"{torch.cuda.get_device_name()}; torch {torch.__version__}; {peers}"
 
 
 def cell_job(suite: str, cell: Cell, contenders: Sequence[Contender], rounds: int) -> Job:
@@ -44,12 +49,17 @@ def cell_job(suite: str, cell: Cell, contenders: Sequence[Contender], rounds: in
     return Job(blank, f"{suite} {cell.head_dim}", partial(_measure, blank, cell, contenders, rounds))
 
 
+def copies_past_l2(cache_bytes: float) -> int:
+    """How many such caches to go through, so that no call finds its own in L2."""
+    return math.ceil(ROTATED_L2_SIZES * int(torch.cuda.get_device_properties(DEVICE).L2_cache_size) / cache_bytes)
+
+
 def _rotation(cell: Cell) -> tuple[list[Inputs], int]:
     """Sets of inputs, and how often a timed call goes through them. Decode must not find its cache in L2."""
     torch.manual_seed(0)
     if cell.phase != "decode":
         return [random_inputs(cell, DEVICE)], 1
-    copies = math.ceil(ROTATED_L2_SIZES * torch.cuda.get_device_properties(DEVICE).L2_cache_size / cell.work)
+    copies = copies_past_l2(cell.work)
     return [random_inputs(cell, DEVICE) for _ in range(copies)], math.ceil(CALLS_PER_GRAPH / copies)
 
 

@@ -12,7 +12,7 @@ import torch
 from fmha_runtime.commands.bench import timing
 from fmha_runtime.commands.bench.accuracy import TOLERANCE, difference
 from fmha_runtime.commands.bench.report import Result, Row
-from fmha_runtime.commands.bench.supervisor import Watch, summarize
+from fmha_runtime.commands.bench.supervisor import PATIENCE_SECONDS, Watch, summarize
 
 Call = Callable[[], Any]
 
@@ -28,6 +28,10 @@ class Entrant:
     """In force throughout its turns, so that entering it is not timed."""
     arrange: Callable[[Any], Sequence[torch.Tensor]] | None = None
     """Turns what a call returns into (..., heads, dim) tensors, which must be those of the first entrant."""
+    patience: float = PATIENCE_SECONDS
+    """A longer turn is a hang."""
+    tolerance: float = TOLERANCE["bfloat16"]
+    """How far its results may be from those of the first entrant."""
 
 
 def race(
@@ -40,7 +44,7 @@ def race(
     with ExitStack() as setting:
 
         def give_turn(name: str) -> None:
-            watch.announce(name)
+            watch.announce(name, by_name[name].patience)
             setting.close()
             setting.enter_context(by_name[name].setting())
 
@@ -57,9 +61,10 @@ def race(
             if arrange:
                 outputs = [tensor.detach().clone() for tensor in arrange(returned)]
                 witness = witness or outputs
-                if not (gap := difference(outputs, witness)) <= TOLERANCE["bfloat16"]:
+                if not (gap := difference(outputs, witness)) <= by_name[name].tolerance:
                     results[name] = replace(results[name], note=f"WRONG: difference {gap:.2g}")
                     continue
+                results[name] = replace(results[name], difference=gap)
             calls[name] = call
         for name, seconds in timing.interleave(calls, clock, rounds, burst or timing.BURST_SECONDS, give_turn).items():
             results[name] = replace(results[name], seconds=seconds)

@@ -1,21 +1,27 @@
 """Runs jobs in a child process, since a kernel that faults or hangs takes its CUDA context with it.
 
 The child announces each contender before running it. If it then dies or falls silent, a new child goes on from the
-same job without that contender. The parent must not have used CUDA.
+same job without that contender. What contenders must compile is compiled beforehand, in children that run side by side.
+The parent must not have used CUDA.
 """
 
 from __future__ import annotations
 
 import multiprocessing
+import time
+import traceback
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 from fmha_runtime.commands.bench.report import Row
 
 PATIENCE_SECONDS = 90.0
+BUILD_PATIENCE_SECONDS = 1200.0
+"""For all the builds together."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,21 @@ class Watch:
 
 
 @dataclass(frozen=True)
+class Build:
+    """Fills a contender's cache of compiled kernels on disk. Builds of one name are equal, and run once."""
+
+    name: str
+    run: Callable[[], object] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Job:
     blank: Row
     family: str
     """Jobs that run the same kernels. A contender lost in one is left out of the rest."""
     run: Callable[[Watch], Row]
+    builds: Mapping[str, Build] = field(default_factory=dict)
+    """By contender. One whose build fails is lost."""
 
 
 class SetupError(RuntimeError):
@@ -67,16 +83,59 @@ def _receive(pipe: Connection, patience: float) -> Row | tuple[str | None, float
         return "the process died"
 
 
+def _build(pipe: Connection, build: Build) -> None:
+    warnings.simplefilter("ignore")
+    try:
+        build.run()
+        pipe.send("")
+    except Exception as error:
+        traceback.print_exc()  # A compiler's complaint does not fit in a note.
+        pipe.send(summarize(error))
+
+
+def _start(target: Callable[..., None], *arguments: object) -> tuple[BaseProcess, Connection]:
+    """A child that runs `target(pipe, *arguments)`, and the other end of its pipe."""
+    context = multiprocessing.get_context("fork")
+    pipe, child_end = context.Pipe(duplex=False)
+    child = context.Process(target=target, args=(child_end, *arguments), daemon=True)
+    child.start()
+    child_end.close()
+    return child, pipe
+
+
+def _stop(child: BaseProcess, pipe: Connection) -> None:
+    child.kill()
+    child.join()
+    pipe.close()
+
+
+def builds_of(jobs: Sequence[Job]) -> list[Build]:
+    return list(dict.fromkeys(build for job in jobs for build in job.builds.values()))
+
+
+def _build_side_by_side(jobs: Sequence[Job]) -> defaultdict[str, dict[str, str]]:
+    """The contenders whose builds failed, and why, by family."""
+    deadline = time.monotonic() + BUILD_PATIENCE_SECONDS
+    children = {build: _start(_build, build) for build in builds_of(jobs)}
+    try:
+        failures = {build: _receive(pipe, max(deadline - time.monotonic(), 0)) for build, (_, pipe) in children.items()}
+    finally:
+        for child, pipe in children.values():
+            _stop(child, pipe)
+    lost: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for job in jobs:
+        for contender, build in job.builds.items():
+            if failures[build]:
+                lost[job.family][contender] = f"LOST in building {build.name}: {failures[build]}"
+    return lost
+
+
 def supervise(jobs: Sequence[Job], setup: Callable[[], str]) -> Generator[Row, None, None]:
     """A row for each job, in order. `setup` runs first in each child and describes the machine."""
-    context = multiprocessing.get_context("fork")
     waiting = deque(jobs)
-    lost: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    lost = _build_side_by_side(jobs)
     while waiting:
-        pipe, child_end = context.Pipe(duplex=False)
-        child = context.Process(target=_work, args=(child_end, list(waiting), lost, setup), daemon=True)
-        child.start()
-        child_end.close()
+        child, pipe = _start(_work, list(waiting), lost, setup)
         try:
             message = _receive(pipe, PATIENCE_SECONDS)
             if isinstance(message, str):
@@ -88,9 +147,7 @@ def supervise(jobs: Sequence[Job], setup: Callable[[], str]) -> Generator[Row, N
                     waiting.popleft()
                     yield message
         finally:
-            child.kill()
-            child.join()
-            pipe.close()
+            _stop(child, pipe)
         if isinstance(message, str):
             job = waiting[0]
             if suspect is None or suspect in lost[job.family]:
