@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import math
 from collections.abc import Sequence
@@ -88,6 +89,7 @@ def _peer(back_end: BackEnd, step: Step, laps: int) -> Entrant:
 
 
 def _measure(blank: Row, cell: ServingCell, back_ends: Sequence[BackEnd], rounds: int, watch: Watch) -> Row:
+    gc.collect()  # Freeing the last cell's graphs and wrappers calls CUDA, which must not happen during a capture.
     step = Step.random(cell, measure.copies_past_l2(cell.cache_bytes), measure.DEVICE)
     laps = math.ceil(CALLS_PER_GRAPH[cell.unit] / len(step.layers))
     calls = laps * len(step.layers)
