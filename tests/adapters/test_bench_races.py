@@ -68,9 +68,8 @@ def test_a_llamas_steps_agree_with_sdpa(monkeypatch):
 
 DECODE = ServingCell("decode", "TB/s", ((2, 20), (2, 35)), heads=2, kv_heads=1)
 SERVING_CELLS = [
-    replace(DECODE, name="mixed", unit="TFLOP/s", sequences=((9, 20), (1, 7)), page_size=1),
+    replace(DECODE, name="mixed", unit="TFLOP/s", sequences=((9, 20), (1, 7)), page_size=1, batch_invariant=True),
     replace(DECODE, name="fp8", cache_dtype=FP8),
-    replace(DECODE, name="invariant", batch_invariant=True),
     replace(DECODE, name="mla", sequences=((2, 70),), head_dim=576, value_dim=512, page_size=64, is_mla=True),
 ]
 
@@ -97,6 +96,7 @@ def serve(monkeypatch, cell, **plans):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     monkeypatch.setattr(serving, "BACK_ENDS", [*serving.BACK_ENDS, *others])
     monkeypatch.setattr(serving, "CELLS", [cell])
+    monkeypatch.setattr(serving.gc, "collect", lambda: 0)  # Slow in a process that has run many tests.
     monkeypatch.setattr(measure, "copies_past_l2", lambda cache_bytes: 2)
     monkeypatch.setattr(timing, "read_bandwidth", lambda: 1e9)
     (found,) = notes(serving.jobs("serving", [*PEERS, *plans], 1))
