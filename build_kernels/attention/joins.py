@@ -64,11 +64,10 @@ class Joiner:
         """Writes the log-sum-exps. Returns each row's normalising factor, and then each row's share of the result."""
         writer, joins, factors, shares = self._writer.afresh(), self._joins(work), [], []
         for place, total in zip(writer.places, totals, strict=True):
-            sink = writer.sink(work, place)
-            norm = total.finish(where(joins, -math.inf, sink))
+            norm = total.finish(writer.sink(work, place, ~joins))
             lse, excess, share = Variable(spread_nan(work.value_scale, norm.lse)), Variable(norm.excess), Variable(1.0)
             with when(joins, rare=True):
-                mass, share.value = self._earlier_mass(work, place, sink).join(Mass(lse.value, excess.value))
+                mass, share.value = self._earlier_mass(writer, work, place).join(Mass(lse.value, excess.value))
                 lse.value, excess.value = mass.lse, mass.excess
             writer.write_lse(work, place, lse.value, excess.value)
             factors.append(norm.factor * work.value_scale)
@@ -100,8 +99,8 @@ class Joiner:
         row = self._writer.partial_row(replace(work, partial=work.carried), place)
         return where(is_owned(work, place), row, work.carried)
 
-    def _earlier_mass(self, work: Work, place: Place, sink: Float32) -> Mass:
-        lse, excess = Variable(sink), Variable(1.0)
+    def _earlier_mass(self, writer: Writer, work: Work, place: Place) -> Mass:
+        lse, excess = Variable(writer.sink(work, place)), Variable(1.0)
         with when(work.carried >= 0):
             row = self._carried_row(work, place)
             lse.value = load(element(self._partials.lses, row), Float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -32,6 +32,10 @@ class Cut(Record):
     row: Int32
     head: Int32
     skipped_heads: Int32
+
+    @classmethod
+    def unused(cls) -> Cut:
+        return cls(*[0] * len(fields(cls)))
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,8 @@ class Writer:
         """The same, but the compiler works out no address ahead of time, to keep in registers all along."""
         return replace(self, places=[Place(*pinned([place.token, place.head]), place.used) for place in self.places])
 
-    def sink(self, work: Work, place: Place) -> Float32:
-        return self.sinks.get(work.head + place.head, work.has_sink != 0, self.dtype)
+    def sink(self, work: Work, place: Place, is_wanted: Value = True) -> Float32:
+        return self.sinks.get(work.head + place.head, (work.has_sink != 0) & is_wanted, self.dtype)
 
     def write_lse(self, work: Work, place: Place, lse: Float32, excess: Float32) -> None:
         results, whole = self.results, work.partial < 0

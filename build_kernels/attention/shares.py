@@ -6,8 +6,6 @@ must. The blocks of a team read the same keys at the same time, for different he
 
 from __future__ import annotations
 
-from dataclasses import fields
-
 from cutlass import Boolean, Int32
 
 from build_kernels.attention.results import Cut
@@ -84,4 +82,4 @@ def by_shares(units: Units, snapshot: Snapshot | None = None) -> None:
         position.value = where(current, origin + keys.tiles, limit)
     with when(uncut.value & is_current()):
         follow_previous_launch()
-        units.record(block, Cut(*[0] * len(fields(Cut))))
+        units.record(block, Cut.unused())

@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Int32
 
+from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence, Walk
 from build_kernels.attention.units import Keys, Unit, Units
 from build_kernels.device.memory import fetch_add
@@ -72,6 +73,8 @@ class Tickets:
         units, order, sequences, slabs = self._units, self._order, self._sequences, self._arguments.packing.slabs
         with when(self._balances):
             self._grain.value = self._find_grain()
+            with when(order.counter == 0):
+                self._clear_cuts()
         places = sequences.count * where(self._balances, RANKS, 1)  # a sequence has one in each rank
         walk, wait_until_low = Walk(places, self._tickets_at), units.queue.running_low.waiter()
         ticket, stretch = Variable(units.block), Variable(0)
@@ -111,11 +114,22 @@ class Tickets:
             with when(queued & (order.counter != 0)):
                 wait_until_low()  # a ticket drawn any sooner might be better taken by another block
             with when(~goes_on):
-                ticket.value += 2 * (units.blocks - ticket.value % units.blocks) - 1  # mirrored in the next wave
+                ticket.value = self._in_next_wave(ticket.value)
                 with when(order.counter != 0):
                     with when(lane_index() == 0):
                         ticket.value = units.blocks + fetch_add(order.counter, 1)
                     ticket.value = from_lane(ticket.value, 0)
+
+    def _in_next_wave(self, ticket: Int32) -> Int32:
+        """Its mirror image."""
+        return ticket + 2 * (self._units.blocks - ticket % self._units.blocks) - 1
+
+    def _clear_cuts(self) -> None:
+        """With no counter a block knows its tickets, which spares the launch a memset."""
+        ticket = Variable(self._units.block)
+        with repeat(lambda: ticket.value < self._order.partial_tiles):
+            self._units.record(ticket.value, Cut.unused())
+            ticket.value = self._in_next_wave(ticket.value)
 
     def _find_grain(self) -> Int32:
         def cost(index: Int32) -> Int32:

@@ -85,7 +85,7 @@ class Dealing:
         stretches = ceil_div(tiling.key_tiles, stretch_tiles) + (problem.settings["window"][0] is not None)
         affordable = least(_most_pieces(sms) * kernel.tile_q // tiling.piece_rows, MOST_STRETCHES)
         room = least(affordable, tiling.most_units * stretches)
-        return replace(carried, blocks=least(sms, room), partial_tiles=room, counts=True)
+        return replace(carried, blocks=least(sms, room), partial_tiles=room, counts=room > 2 * sms)
 
 
 def _most_pieces(sms: int) -> int:

@@ -90,7 +90,8 @@ def _recipe(
     attention = Step(tiling.kernel, dealing.blocks * tiling.kernel.cluster, arguments)
     if not partials.cuts:
         return Recipe((attention,), workspace_bytes if dealing.carries else 4 * counts, 4 * counts)
-    zeroed_bytes = 0 if dealing.team else _COUNTER_BYTES + partials.cuts * CUT_BYTES
+    clears_its_cuts = dealing.team or (dealing.partial_tiles and not counts)
+    zeroed_bytes = 0 if clears_its_cuts else _COUNTER_BYTES + partials.cuts * CUT_BYTES
     combine = _combine(tiling, card, catalog, partials.cuts, results, in_order=bool(dealing.stretch_tiles))
     return Recipe((attention, combine), workspace_bytes, zeroed_bytes)
 

@@ -46,7 +46,8 @@ def _plan_ours(step: Step) -> Attend:
 
     def attend(layer: Layer, out: Tensor) -> object:
         q, out = (x.unflatten(0, (len(cell.sequences), -1)) if cell.is_decode else x for x in (layer.q, out))
-        return fmha.attention(q, layer.k, layer.v, out=out, **options)  # With MLA, q has its rotary channels too.
+        q, rope = q[..., : out.shape[-1]], q[..., out.shape[-1] :]  # only MLA's queries are wider than the output
+        return fmha.attention(q, layer.k, layer.v, q_rope=rope if rope.numel() else None, out=out, **options)
 
     return attend
 
