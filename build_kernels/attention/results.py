@@ -101,7 +101,8 @@ class Writer:
 
     def afresh(self) -> Writer:
         """The same, but the compiler works out no address ahead of time, to keep in registers all along."""
-        return replace(self, places=[Place(*pinned([place.token, place.head]), place.used) for place in self.places])
+        pairs = [(place, pinned([place.token, place.head])) for place in self.places]
+        return replace(self, places=[replace(place, token=token, head=head) for place, (token, head) in pairs])
 
     def sink(self, work: Work, place: Place, is_wanted: Value = True) -> Float32:
         return self.sinks.get(work.head + place.head, (work.has_sink != 0) & is_wanted, self.dtype)

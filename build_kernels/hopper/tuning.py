@@ -12,7 +12,7 @@ from fmha_runtime.packs.manifest import Spec
 IN_FLIGHT_BYTES = 96 << 10
 """Of the cache, for each SM in decode. More makes memory less efficient, and less leaves it waiting for small pages."""
 
-FRUGAL = {"stages": 2, "helper_registers": 40}
+FRUGAL = {"stages": 2, "helper_registers": 40, "wideners": 1}
 
 LEADER_COLUMNS = 256
 """Of MLA's output. A follower takes the rest."""
@@ -83,6 +83,7 @@ class ForwardTuning:
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
         require(1 <= self.wideners <= 2 and 0 <= self.prefetchers <= 2, "wideners is 1 or 2, and prefetchers 0 to 2")
+        require(self.widening_groups(spec) < 2 or self.tile_q == 64, "two wideners need a tile_q of 64")
         require_shared_memory(self.shared_bytes(spec))
         held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + self.columns(spec)[1] // 2
         pool = 512 // self.warpgroups(spec) // 8 * 8 * self.warpgroups(spec) - FOLLOWER_REGISTERS * spec.values_in_keys

@@ -115,10 +115,9 @@ class Kernel:
             row, column = warp // spans, warp % spans * self.tile_k + lane_index() * LANE_COLUMNS
             with when((column < results.value_dim) & (row % arguments.heads >= cut.skipped_heads)):
                 combine = partial(self._combine, results, cut, row // arguments.heads, row % arguments.heads, column)
-                merged = partial(
-                    either, results.partials.excesses != 0, partial(combine, Merger), partial(combine, Merger, False)
-                )
-                either(arguments.in_order != 0, partial(combine, InOrder), merged)
+                exactly, roughly = (partial(combine, Merger, has_excesses=each) for each in (True, False))
+                in_any_order = partial(either, results.partials.excesses != 0, exactly, roughly)
+                either(arguments.in_order != 0, partial(combine, InOrder, has_excesses=True), in_any_order)
 
     def _combine(
         self,
@@ -128,7 +127,8 @@ class Kernel:
         head: Int32,
         column: Int32,
         kind: type[Merger | InOrder],
-        has_excesses: bool = True,
+        *,
+        has_excesses: bool,
     ) -> None:
         partials, merger = results.partials, kind(LANE_COLUMNS)
         for first in loop(0, cut.pieces, BATCH):

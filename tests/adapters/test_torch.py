@@ -227,3 +227,17 @@ def test_a_tangent_is_not_dropped(qkv):
         torch.func.jvp(lambda k: attention(q, k, v), (k,), (k,))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(fmha.ArgumentError, match="v has a tangent"):
         attention(q, k, torch.autograd.forward_ad.make_dual(v, v))
+
+
+def test_mla_in_two_parts_with_listed_keys(torch_device):
+    q, k = normal(torch_device, 1, 1, 4, 576), normal(torch_device, 1, 9, 1, 576)
+    listed = k[:, [7, 2]]
+    expected = attention(q, listed, listed[..., :512])
+
+    def sparse(q):
+        indices = integers(torch_device, [[7, 2, -1]])
+        return attention(q[..., :512], k, k[..., :512], q_rope=q[..., 512:].detach(), key_indices=indices)
+
+    assert_same(torch.compile(sparse, backend="aot_eager", fullgraph=True)(q), expected)
+    with pytest.raises(fmha.ArgumentError, match="key_indices has no backward"):
+        sparse(q.requires_grad_()).sum().backward()

@@ -38,6 +38,11 @@ def with_dims(dim, value_dim, dtype="bfloat16"):
     return {name: empty(*shape, dtype=dtype) for name, shape in shapes.items()}
 
 
+def latent(**changes):
+    k = empty(2, 7, 1, 576)
+    return {"q": empty(2, 5, 4, 576), "k": k, "v": view(k, (2, 7, 1, 512), k.strides), **changes}
+
+
 # The start of the message, and the changes to a good call that must bring it.
 BAD_VALUES = {
     "q is at address .*multiple of 16": lambda a: {"q": view(a["q"], offset=2)},
@@ -69,7 +74,13 @@ BAD_VALUES = {
     "page_table has shape": lambda a: paged(page_table=ints(6)),
     "page_table has room for": lambda a: paged(page_table=view(a["q"], (2, 1 << 26), (0, 1), dtype="int32")),
     "cu_seqlens_k was given with page_table": lambda a: paged(cu_seqlens_k=ints(3)),
-    "k has pages of 24 rows": lambda a: paged(24),
+    "q_rope was given, and q and v have head dims 64 and 64": lambda a: {"q_rope": a["q"]},
+    "q_rope has shape .*q's rows": lambda a: latent(q=empty(2, 5, 4, 512), q_rope=empty(2, 5, 1, 64)),
+    "key_indices was given, and k has head dim 64": lambda a: {"key_indices": ints(2, 5, 9)},
+    "key_indices has shape .*q's rows": lambda a: latent(key_indices=ints(2, 9)),
+    "key_indices has strides": lambda a: latent(key_indices=view(a["q"], (2, 5, 9), (90, 18, 2), dtype="int32")),
+    "key_indices was given with alibi_slopes": lambda a: latent(key_indices=ints(2, 5, 9), alibi_slopes=floats(4)),
+    "key_indices was given with variant": lambda a: latent(key_indices=ints(2, 5, 9), variant="bias"),
     "k has pages of 0 rows": lambda a: paged(0),
     "sinks has shape": lambda a: {"sinks": floats(2)},
     "alibi_slopes has shape": lambda a: {"alibi_slopes": floats(3, 4)},
@@ -102,6 +113,8 @@ BAD_TYPES = {
     "out has dtype float8_e4m3fn; need bfloat16": lambda a: {**qkv(FP8), "out": empty(2, 5, 4, 64, dtype=FP8)},
     "lse has dtype bfloat16": lambda a: {"lse": empty(2, 4, 5)},
     "seqlens_k has dtype int64": lambda a: {"seqlens_k": empty(2, dtype="int64")},
+    "key_indices has dtype int64": lambda a: latent(key_indices=empty(2, 5, 9, dtype="int64")),
+    "q_rope has dtype float32": lambda a: latent(q=empty(2, 5, 4, 512), q_rope=floats(2, 5, 4, 64)),
     "sinks has dtype float16": lambda a: {"sinks": empty(4, dtype="float16")},
     "q must be an array": lambda a: {"q": None},
     "v is None": lambda a: {"v": None},

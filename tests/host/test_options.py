@@ -30,7 +30,9 @@ def test_every_shipped_kernel_has_the_parameters_that_the_table_names():
     assert kernels
     for kernel in kernels:
         named = [option.parameter for option in options_of(passes[kernel.spec.kind]).values() if option.parameter]
-        assert [name for name in named if not kernel.has(name)] == [], kernel.file
+        takes_all = kernel.spec.values_in_keys or kernel.spec.kind == "backward"
+        lacking = [] if takes_all else ["q_rope", "picks.address"]
+        assert [name for name in named if not kernel.has(name)] == lacking, kernel.file
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ class Places:
             return paged_from(k, v, self.table, leftpad, lengths)
         if self.table is not None:
             return {"k": k, "v": v, "page_table": self.table, "seqlens_k": lengths}
-        if self.entries is not None and leftpad is None and self.room % 16 == 0:
+        if self.entries is not None and leftpad is None and self.room > 0:
             return {"k": k, "v": v, "page_table": self.entries[:, None], "seqlens_k": lengths}
         if self.entries is not None:
             k, v = (take(x, self.entries) if with_contents else x.new_empty(self.batch, *x.shape[1:]) for x in (k, v))

@@ -50,6 +50,20 @@ PAIR = f"""
     @%p2 st.global.b32 [%mine], %r0;
 """
 
+# Gathers the data's first four chunks backwards, with zeros after them, and stores the result in bulk.
+GATHER = f"""
+    {ELECT} @%p1 mbarrier.init.shared.b64 [smem], 1;
+    mad.lo.s32 %r1, %t, 16, smem; mul.wide.s32 %d0, %t, -16; add.s64 %d0, %d0, %data; setp.gt.u32 %p2, %t, 3;
+    cp.async.cg.shared.global [%r1+128], [%d0+48], 16, %p2;
+    cp.async.mbarrier.arrive.shared::cta.b64 [smem];
+    @%p1 mbarrier.arrive.shared.b64 _, [smem];
+    {WAIT}
+    fence.proxy.async;
+    @%p1 cp.async.bulk.global.shared::cta.bulk_group [%data], [smem+128], 128;
+    cp.async.bulk.commit_group;
+    cp.async.bulk.wait_group 0;
+"""
+
 
 def changed(text, old, new):
     assert old in text
@@ -62,6 +76,22 @@ def test_the_unchanged_kernels_are_right(seed):
     np.testing.assert_array_equal(run(INCREMENT, data, seed=seed), data + 1)
     np.testing.assert_array_equal(run(PRODUCT.replace("/*meanwhile*/", ""), threads=128, seed=seed).view("f4"), 16)
     np.testing.assert_array_equal(run(PAIR, data, blocks=2, cluster=2, seed=seed), data[::-1])
+    gathered = [*data[:16].reshape(4, 4)[::-1].ravel(), *[0] * 16]
+    np.testing.assert_array_equal(run(GATHER, data, seed=seed), gathered)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("cp.async.mbarrier.arrive.shared::cta.b64 [smem];", "", "is read while a copy into it is in flight"),
+        ("fence.proxy.async;", "", "no fence.proxy.async"),
+        ("%t, 3;", "%t, 4;", "outside every allocation"),
+        ("[%d0+48]", "[%d0+56]", "not a multiple of 16"),
+    ],
+)
+def test_mistakes_with_gathered_chunks(old, new, message):
+    with pytest.raises(Fault, match=message):
+        run(changed(GATHER, old, new))
 
 
 @pytest.mark.parametrize(
