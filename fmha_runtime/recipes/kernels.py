@@ -27,7 +27,7 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     spec = Spec(kind, card.arch, q.dtype, k.dtype, head_dim, value_dim, is_biased, settings["variant"])
     is_exposed = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k") or k.dtype == FP8 or spec.variant
     wants = [GUARD] if is_exposed else []
-    if settings["batch_invariant"]:  # the same choice for every layout
+    if settings.get("batch_invariant"):  # the same choice for every layout
         wants = [GUARD, STRETCHES]
     return catalog.find(spec, card, problem.needs, wants)
 

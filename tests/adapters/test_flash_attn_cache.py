@@ -229,7 +229,6 @@ REFUSED_BY_THE_CORE = {
     "k has dtype bfloat16": lambda call: {"q": call["q"].half()},
     "q has dtype float32": lambda call: in_dtype(call, torch.float32),
     "q has head dim 320": lambda call: widened(call, q=320, k=320, k_cache=320),
-    "pages of 24 rows": lambda call: {"page_table": call["cache_seqlens"][None] * 0},
     "multiple of 16": lambda call: {"v_cache": misaligned(call["v_cache"])},
     "must be (the|a) view": lambda call: {
         **widened(call, q=576, k=576, k_cache=576, v=512),

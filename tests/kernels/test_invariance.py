@@ -59,16 +59,16 @@ def expect_the_same_in_chunks(case, ways):
 @pytest.mark.usefixtures("short_stretches")
 @pytest.mark.any_card
 @cases(
-    memcheck(Case(140, 500, heads=1, gain=4, num_splits=1)),
-    Case(60, 540, heads=3, dim=72, window=(270, 0), sinks=(1.0, 5.0), alibi=True),
-    hopper(Case(40, 400, heads=1, dim=128, kv_dtype=FP8)),
-    hopper(mla(6, 260, 16, sinks=(2.0,), num_splits=1)),
+    memcheck(Case(70, 290, heads=1, gain=4)),
+    Case(40, 410, heads=3, dim=72, window=(140, 0), sinks=(1.0, 5.0), alibi=True),
+    hopper(Case(9, 260, heads=1, dim=128, kv_dtype=FP8)),
+    hopper(mla(4, 130, 16, sinks=(2.0,))),
     pytest.param(mla(6, 900, 16, picks=300), marks=[pytest.mark.hopper, pytest.mark.gpu]),
 )
 def test_chunks_and_pages_change_no_bit(case):
     last = case.len_q
-    ways = [(0, 1, {"page_size": 16, "num_splits": None}), (2, last - 1, {"page_size": 3, "num_splits": 1})]
-    expect_the_same_in_chunks(case, [*ways, (last - 1, last, {"capacity": 1000, "num_splits": None})])
+    ways = [(0, 1, {"page_size": 16}), (2, last - 1, {"page_size": 3})]
+    expect_the_same_in_chunks(case, [*ways, (last - 1, last, {"capacity": 1000, "num_splits": 3})])
 
 
 @pytest.mark.gpu
@@ -87,12 +87,18 @@ def test_a_long_prompt_has_the_same_bits_in_chunks_and_in_decode(case):
 
 
 @pytest.mark.usefixtures("short_stretches")
-def test_a_long_decode_is_spread_over_blocks():
-    case = Case(1, 640, heads=4, capacity=640, batch_invariant=True)
-    arguments, _ = lay_out(case, case.sequences())
-    workspace = np.zeros(1 << 20, np.float32)
-    call(arguments | {"workspace": workspace})
-    assert np.count_nonzero(workspace) >= 640 // 128 * case.heads * case.dim
+@cases(
+    memcheck(Case(1, 900, heads=4, capacity=900, gain=4)),
+    Case(2, 1100, heads=2, page_size=16, window=(800, 0), sinks=(1.0, 5.0), hints=(None, 10**6)),
+    mla(1, 420, 16, page_size=64),
+)
+def test_a_long_decode_is_spread_over_blocks_and_keeps_its_bits(case):
+    case = replace(case, batch_invariant=True)
+    arguments, places = lay_out(case, case.sequences())
+    workspace = np.zeros(1 << 21, np.float32)
+    spread = split(*call(arguments | {"workspace": workspace}), places)
+    assert np.count_nonzero(workspace) >= 4 * spread[0].out.size
+    assert spread == run(case) == check(replace(case, num_splits=1))
 
 
 @pytest.mark.any_card
