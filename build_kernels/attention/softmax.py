@@ -128,7 +128,7 @@ class Softmax:
             moves = across(self._lanes, operator.or_, where(moving[r], 1, 0)) != 0
             self._reference[r] = where(moves, fmax(old, peak), old)
             factors.append(exp2((old - self._reference[r]) * self._scale.value))
-            self._total[r] *= factors[r]
+            self._total[r] = product(self._total[r], factors[r])
         return factors
 
     def _weigh_exactly(self) -> None:

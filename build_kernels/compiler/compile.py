@@ -58,7 +58,8 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
     name = re.sub(r"[^0-9A-Za-z]+", "_", "_".join(["fmha", *(str(part) for part in astuple(spec) if part)]))
     with tempfile.TemporaryDirectory() as folder:
         options = f"--gpu-arch {spec.arch} --divmod-semantics=legacy --keep-cubin --keep-ptx --dump-dir '{folder}'"
-        built = cute.compile(_launcher(source, body, parameters, name), Int64(0), options=options)
+        plain_compiler = cute.compile[cute.DisableCuteExtCompile]  # the extension's passes only take time
+        built = plain_compiler(_launcher(source, body, parameters, name), Int64(0), options=options)
         cubin = next(Path(folder).glob("*.cubin")).read_bytes()
         text = next(Path(folder).glob("*.ptx")).read_text().rstrip("\0")
     kernel = Kernel(
