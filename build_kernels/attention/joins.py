@@ -62,17 +62,24 @@ class Joiner:
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps. Returns each row's normalising factor, and then each row's share of the result."""
-        writer, joins, factors, shares = self._writer.afresh(), self._joins(work), [], []
-        for place, total in zip(writer.places, totals, strict=True):
-            norm = total.finish(writer.sink(work, place, ~joins))
-            lse, excess, share = Variable(spread_nan(work.value_scale, norm.lse)), Variable(norm.excess), Variable(1.0)
+        results, rows = self._writer.results, len(totals)
+        factors, shares = Registers(rows), Registers(rows)
+        factors.assign(total.inverse() for total in totals)
+        shares.assign([1.0] * rows)
+        needs_lses = (results.lse.address | self._writer.sinks.logits.address) != 0
+        with when(needs_lses | (work.partial >= 0) | self._joins(work)):
+            writer, joins = self._writer.afresh(), self._joins(work)
+            sinks, lses, excesses = writer.sinks_of(work), Registers(rows), Registers(rows)
+            norms = [total.finish(where(joins, -math.inf, sink)) for total, sink in zip(totals, sinks, strict=True)]
+            factors.assign(norm.factor for norm in norms)
+            lses.assign(spread_nan(work.value_scale, norm.lse) for norm in norms)
+            excesses.assign(norm.excess for norm in norms)
             with when(joins, rare=True):
-                mass, share.value = self._earlier_mass(writer, work, place).join(Mass(lse.value, excess.value))
-                lse.value, excess.value = mass.lse, mass.excess
-            writer.write_lse(work, place, lse.value, excess.value)
-            factors.append(norm.factor * work.value_scale)
-            shares.append(share.value)
-        return factors + shares
+                for r, place in enumerate(writer.places):
+                    mass, shares[r] = self._earlier_mass(work, place, sinks[r]).join(Mass(lses[r], excesses[r]))
+                    lses[r], excesses[r] = mass.lse, mass.excess
+            writer.write_lses(work, list(lses), list(excesses))
+        return [factor * work.value_scale for factor in factors] + list(shares)
 
     def write(self, work: Work, output: Accumulator, prepared: Sequence[Float32]) -> None:
         writer = self._writer.afresh()
@@ -99,8 +106,8 @@ class Joiner:
         row = self._writer.partial_row(replace(work, partial=work.carried), place)
         return where(is_owned(work, place), row, work.carried)
 
-    def _earlier_mass(self, writer: Writer, work: Work, place: Place) -> Mass:
-        lse, excess = Variable(writer.sink(work, place)), Variable(1.0)
+    def _earlier_mass(self, work: Work, place: Place, sink: Float32) -> Mass:
+        lse, excess = Variable(sink), Variable(1.0)
         with when(work.carried >= 0):
             row = self._carried_row(work, place)
             lse.value = load(element(self._partials.lses, row), Float32)

@@ -14,7 +14,7 @@ from build_kernels.device.arithmetic import pack, product, spread_nan, unpack
 from build_kernels.device.fragments import Columns, Rows
 from build_kernels.device.memory import Array, Record, Table, element, load, store
 from build_kernels.device.threads import thread_index, transpose
-from build_kernels.device.tracing import Pointer, Value, Variable, either, pinned, ptx, when, where
+from build_kernels.device.tracing import Pointer, Registers, Value, either, pinned, ptx, when, where
 
 STORE_WORDS = 4
 
@@ -65,18 +65,20 @@ class Sinks:
     item_bytes: Int32
     """Four, or two for the output's own type."""
 
-    def get(self, head: Int32, wanted: Boolean, dtype: str) -> Float32:
-        sink, address = Variable(-math.inf), self.logits.at(0, head)
+    def get(self, heads: Sequence[Int32], wanted: Value, dtype: str) -> list[Float32]:
+        """An absent sink is -inf."""
+        sinks, addresses = Registers(len(heads)), [self.logits.at(0, head) for head in heads]
+        sinks.assign([-math.inf] * len(heads))
 
         def wide() -> None:
-            sink.value = load(address, Float32)
+            sinks.assign(load(address, Float32) for address in addresses)
 
         def narrow() -> None:
-            sink.value = unpack([ptx("ld.global.u16 $0, [$1];", address, out=Int32)], dtype)[0]
+            sinks.assign(unpack([ptx("ld.global.u16 $0, [$1];", at, out=Int32)], dtype)[0] for at in addresses)
 
-        with when(wanted & (self.logits.address != 0)):
+        with when((self.logits.address != 0) & wanted):
             either(self.item_bytes == 4, wide, narrow)
-        return sink.value
+        return list(sinks)
 
 
 @dataclass(frozen=True)
@@ -92,28 +94,33 @@ class Writer:
 
     def prepare(self, work: Work, totals: Sequence[Total]) -> list[Float32]:
         """Writes the log-sum-exps, and returns each row's normalising factor. The output need not be ready."""
-        factors = []
-        for place, total in zip(self.places, totals, strict=True):
-            norm = total.finish(self.sink(work, place))
-            factors.append(norm.factor * work.value_scale)
-            self.write_lse(work, place, spread_nan(work.value_scale, norm.lse), norm.excess)
-        return factors
+        norms = [total.finish(sink) for total, sink in zip(totals, self.sinks_of(work), strict=True)]
+        self.write_lses(work, [spread_nan(work.value_scale, norm.lse) for norm in norms], [n.excess for n in norms])
+        return [norm.factor * work.value_scale for norm in norms]
 
     def afresh(self) -> Writer:
         """The same, but the compiler works out no address ahead of time, to keep in registers all along."""
         pairs = [(place, pinned([place.token, place.head])) for place in self.places]
         return replace(self, places=[replace(place, token=token, head=head) for place, (token, head) in pairs])
 
-    def sink(self, work: Work, place: Place, is_wanted: Value = True) -> Float32:
-        return self.sinks.get(work.head + place.head, (work.has_sink != 0) & is_wanted, self.dtype)
+    def sinks_of(self, work: Work) -> list[Float32]:
+        return self.sinks.get([work.head + place.head for place in self.places], work.has_sink != 0, self.dtype)
 
-    def write_lse(self, work: Work, place: Place, lse: Float32, excess: Float32) -> None:
-        results, whole = self.results, work.partial < 0
-        with when((~whole | (results.lse.address != 0)) & is_owned(work, place) & (self.columns.first == 0)):
-            partials, row = results.partials, self.partial_row(work, place)
-            store(where(whole, _address(results.lse, work, place), element(partials.lses, row)), [lse])
-            with when(~whole & (partials.excesses != 0)):
-                store(element(partials.excesses, row), [excess])
+    def write_lses(self, work: Work, lses: Sequence[Float32], excesses: Sequence[Float32]) -> None:
+        results, partials = self.results, self.results.partials
+        writes = [is_owned(work, place) & (self.columns.first == 0) for place in self.places]
+
+        def whole() -> None:
+            for place, lse, is_mine in zip(self.places, lses, writes, strict=True):
+                store(_address(results.lse, work, place), [lse], only_if=is_mine & (results.lse.address != 0))
+
+        def partial() -> None:
+            for place, lse, excess, is_mine in zip(self.places, lses, excesses, writes, strict=True):
+                row = self.partial_row(work, place)
+                store(element(partials.lses, row), [lse], only_if=is_mine)
+                store(element(partials.excesses, row), [excess], only_if=is_mine & (partials.excesses != 0))
+
+        either(work.partial < 0, whole, partial)
 
     def write(self, work: Work, rows: Rows, factors: Sequence[Float32]) -> None:
         def normalised(r: int) -> list[Float32]:

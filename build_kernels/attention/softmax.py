@@ -65,6 +65,10 @@ class Total:
     value: Float32
     reference: Float32
 
+    def inverse(self) -> Float32:
+        """The factor of `finish`, where there is no sink."""
+        return where(self.value == 0.0, 0.0, reciprocal(self.value))
+
     def finish(self, sink: Value) -> Norm:
         """An absent sink is -inf."""
         top = fmax(fmax(self.reference, sink), LOWEST)

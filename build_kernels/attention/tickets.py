@@ -21,6 +21,7 @@ from cutlass import Boolean, Int32
 from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence, Walk
 from build_kernels.attention.units import Keys, Unit, Units
+from build_kernels.device.arithmetic import divide, divide_up
 from build_kernels.device.memory import fetch_add
 from build_kernels.device.threads import (
     from_lane,
@@ -29,7 +30,6 @@ from build_kernels.device.threads import (
 from build_kernels.device.tracing import (
     Value,
     Variable,
-    ceil_div,
     clamp,
     either,
     maximum,
@@ -46,12 +46,11 @@ FLAT_RATIO = 2
 
 def in_sections(ticket: Int32, slabs: Int32, tiles: Int32, section_tiles: Int32) -> tuple[Int32, Int32]:
     """A ticket's slab and tile. The odd section comes first, so that the last is whole and ends in many short tiles."""
-    width = minimum(ceil_div(section_tiles, tiles), slabs)
-    missing = (width - slabs % width) % width
-    first = maximum((ticket // tiles + missing) // width * width - missing, 0)
-    width = where(first == 0, width - missing, width)
-    within = ticket - first * tiles
-    return first + within % width, tiles - 1 - within // width
+    width = minimum(divide_up(section_tiles, tiles), slabs)
+    missing = divide_up(slabs, width) * width - slabs
+    first = maximum(divide(divide(ticket, tiles)[0] + missing, width)[0] * width - missing, 0)
+    from_last, slab = divide(ticket - first * tiles, where(first == 0, width - missing, width))
+    return first + slab, tiles - 1 - from_last
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Tickets:
             with when(order.counter == 0):
                 self._clear_cuts()
         places = sequences.count * where(self._balances, RANKS, 1)  # a sequence has one in each rank
-        walk, wait_until_low = Walk(places, self._tickets_at), units.queue.running_low.waiter()
+        walk, wait_until_low = Walk(places, self._tickets_at), units.queue.pacer()
         ticket, stretch = Variable(units.block), Variable(0)
         index, slab, tile, piece, splits, slot = (Variable(0) for _ in range(6))
 
@@ -88,18 +87,18 @@ class Tickets:
                 tiles, splits.value = units.count(sequence), self._cutting(sequence)[0]
                 start = end - tiles * slabs * splits.value
                 part, tile.value = in_sections(ticket.value - start, slabs * splits.value, tiles, order.section_tiles)
-                piece.value, slab.value = part // slabs, part % slabs
+                piece.value, slab.value = divide(part, slabs)
                 slot.value = start + (slab.value * tiles + tile.value) * splits.value
                 with when(self._balances & (end > order.partial_tiles)):
                     splits.value = 1  # there is no room, so the first piece is all
 
         def dense() -> None:
-            tiles, parts = ceil_div(sequences.queries.rows, units.tile_tokens), slabs * order.splits
+            tiles, parts = divide_up(sequences.queries.rows, units.tile_tokens), slabs * order.splits
             index.value, splits.value = sequences.count, order.splits
             with when(ticket.value < sequences.batch * parts * tiles):
                 overall, tile.value = in_sections(ticket.value, sequences.batch * parts, tiles, order.section_tiles)
-                index.value, part = overall // parts, overall % parts
-                piece.value, slab.value = part // slabs, part % slabs
+                index.value, part = divide(overall, parts)
+                piece.value, slab.value = divide(part, slabs)
 
         def more() -> Boolean:
             for each in (slab, tile, piece, splits, slot):  # so that the last ticket's take no registers meanwhile
@@ -111,18 +110,21 @@ class Tickets:
             unit = units.unit(sequences[index.value], slab.value, tile.value)
             queued, goes_on = self._put(unit, piece.value, splits.value, slot.value, ticket.value, stretch.value)
             stretch.value = where(goes_on, stretch.value + 1, 0)
-            with when(queued & (order.counter != 0)):
-                wait_until_low()  # a ticket drawn any sooner might be better taken by another block
-            with when(~goes_on):
+            with when(order.counter != 0):
+                wait_until_low(queued)  # a ticket drawn any sooner might be better taken by another block
+                ticket.value = self._drawn(ticket.value, ~goes_on)
+            with when((order.counter == 0) & ~goes_on):
                 ticket.value = self._in_next_wave(ticket.value)
-                with when(order.counter != 0):
-                    with when(lane_index() == 0):
-                        ticket.value = units.blocks + fetch_add(order.counter, 1)
-                    ticket.value = from_lane(ticket.value, 0)
+
+    def _drawn(self, held: Int32, is_wanted: Boolean) -> Int32:
+        ticket = Variable(held)
+        with when(is_wanted & (lane_index() == 0)):
+            ticket.value = self._units.blocks + fetch_add(self._order.counter, 1)
+        return from_lane(ticket.value, 0)
 
     def _in_next_wave(self, ticket: Int32) -> Int32:
         """Its mirror image."""
-        return ticket + 2 * (self._units.blocks - ticket % self._units.blocks) - 1
+        return ticket + 2 * (self._units.blocks - divide(ticket, self._units.blocks)[1]) - 1
 
     def _clear_cuts(self) -> None:
         """With no counter a block knows its tickets, which spares the launch a memset."""
@@ -138,8 +140,9 @@ class Tickets:
             return self._units.count(sequence) * ((shortest + longest + 1) >> 1)
 
         order = self._order
-        share = ceil_div(Walk(self._sequences.count, cost).total() * self._arguments.packing.slabs, self._units.blocks)
-        return maximum(ceil_div(share, clamp(share // order.good_piece, 1, order.most_rounds)), order.least_share)
+        share = divide_up(Walk(self._sequences.count, cost).total() * self._arguments.packing.slabs, self._units.blocks)
+        rounds = clamp(divide(share, order.good_piece)[0], 1, order.most_rounds)
+        return maximum(divide_up(share, rounds), order.least_share)
 
     def _extremes(self, sequence: Sequence) -> tuple[Int32, Int32]:
         """The fewer and the more of the tiles of keys that a sequence's first and last tiles of queries see."""
@@ -156,7 +159,7 @@ class Tickets:
         with when(self._balances):
             grain, (shortest, longest) = self._grain.value, self._extremes(sequence)
             is_flat = FLAT_RATIO * shortest >= longest
-            pieces = (longest + where(longest < 8 * grain, 3 * grain >> 2, 0)) // grain
+            pieces, _ = divide(longest + where(longest < 8 * grain, 3 * grain >> 2, 0), grain)
             splits.value = where(is_flat & (longest >= 2 * self._order.least_share), maximum(pieces, 1), 1)
             with when((splits.value > 1) & (self._order.stretch_tiles != 0)):
                 splits.value = self._pieces(self._units.keys(sequence, 0, sequence.queries.length), 1).count
@@ -178,15 +181,15 @@ class Tickets:
         size, lead, count = Variable(keys.tiles), Variable(0), Variable(1)
         stretch_tiles = self._order.stretch_tiles
         with when((splits > 1) | (stretch_tiles != 0)):
-            size.value = where(stretch_tiles != 0, stretch_tiles, ceil_div(keys.tiles, splits))
-            lead.value = where(stretch_tiles != 0, keys.first // self._units.shape.tile_k % size.value, 0)
-            count.value = ceil_div(lead.value + keys.tiles, size.value)
+            size.value = where(stretch_tiles != 0, stretch_tiles, divide_up(keys.tiles, splits))
+            lead.value = where(stretch_tiles != 0, divide(keys.first // self._units.shape.tile_k, size.value)[1], 0)
+            count.value = divide_up(lead.value + keys.tiles, size.value)
         return Pieces(size.value, lead.value, count.value)
 
     def _put(
         self, unit: Unit, piece: Int32, splits: Int32, slot: Int32, ticket: Int32, stretch: Int32
-    ) -> tuple[Boolean, Boolean]:
-        """Queues a piece of a unit, if it has that one. Says whether it did, and whether the ticket has more."""
+    ) -> tuple[Int32, Boolean]:
+        """Queues a piece of a unit, if it has that one. Returns the tiles queued, and whether the ticket has more."""
         keys = self._units.keys_of(unit)
         pieces, index = self._pieces(keys, splits), piece + stretch
         exists = (index < pieces.count) & (piece < splits)
@@ -199,16 +202,16 @@ class Tickets:
             first = where(self._balances, slot * partials.piece_rows, token * partials.token_rows + unit.head)
             partial.value = first + piece * partials.piece_rows
             self._record_cut(unit, piece, pieces.count, first, ticket)
+        start = index * pieces.size - pieces.lead
+        begin, end = maximum(start, 0), minimum(start + pieces.size, keys.tiles)
         with when(exists):
-            start = index * pieces.size - pieces.lead
-            begin, end = maximum(start, 0), minimum(start + pieces.size, keys.tiles)
             self._units.look_ahead(unit, keys, begin)
             self._units.put(unit, keys, begin, end, partial.value, carried=where(stretch > 0, carry, -1))
-        return exists, goes_on
+        return where(exists, end - begin, 0), goes_on
 
     def _record_cut(self, unit: Unit, piece: Int32, pieces: Int32, first: Int32, ticket: Int32) -> None:
         """Each piece's record has some of the unit's tokens, so that all are about as much work to combine."""
-        partials, each = self._arguments.results.partials, ceil_div(unit.tokens, pieces)
+        partials, each = self._arguments.results.partials, divide_up(unit.tokens, pieces)
         own = replace(unit, position=unit.position + piece * each, tokens=minimum(unit.tokens - piece * each, each))
         first += piece * each * partials.token_rows
         with when(own.tokens > 0):

@@ -13,7 +13,7 @@ from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence
 from build_kernels.attention.variants import Custom, Evaluation, Point
 from build_kernels.attention.work import Work
-from build_kernels.device.arithmetic import spread_nan
+from build_kernels.device.arithmetic import divide, divide_up, spread_nan
 from build_kernels.device.memory import element
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.queue import Queue
@@ -107,16 +107,17 @@ class Units:
     def count(self, sequence: Sequence) -> Int32:
         """Of the tiles of queries that this launch takes from each of a sequence's slabs."""
         length, order = sequence.queries.length, self.arguments.order
-        return where((length >= order.shortest) & (length <= order.longest), ceil_div(length, self.tile_tokens), 0)
+        return where((length >= order.shortest) & (length <= order.longest), divide_up(length, self.tile_tokens), 0)
 
     def unit(self, sequence: Sequence, slab: Int32, tile: Int32) -> Unit:
         """Groups of rows that a sequence leaves idle are in its first tile, which a causal mask makes cheap."""
         length, group = sequence.queries.length, self.arguments.packing.group_tokens
-        idle = (self.tile_tokens - 1 - (length - 1) % self.tile_tokens) // group * group
+        spare = divide_up(length, self.tile_tokens) * self.tile_tokens - length
+        idle = sum(where(spare >= count * group, group, 0) for count in range(1, self.shape.groups))
         position, end = maximum(tile * self.tile_tokens - idle, 0), (tile + 1) * self.tile_tokens - idle
         packing = self.arguments.packing
-        kv_head = slab // packing.slabs_per_kv_head
-        own_head = (slab - kv_head * packing.slabs_per_kv_head) * packing.heads
+        kv_head, own_slab = divide(slab, packing.slabs_per_kv_head)
+        own_head = own_slab * packing.heads
         skipped = maximum(own_head + packing.heads - packing.heads_per_kv_head, 0)
         head = kv_head * packing.heads_per_kv_head + own_head - skipped
         return Unit(sequence, kv_head, head, skipped, position, minimum(end, length) - position)
@@ -143,7 +144,7 @@ class Units:
         first = Variable(maximum(window.first(diagonal), first_key))
         with when(first.value > 0):
             is_fixed = self.arguments.order.stretch_tiles != 0
-            first.value -= first.value % where(is_fixed, self.shape.tile_k, self.arguments.cache.copy_rows)
+            first.value -= divide(first.value, where(is_fixed, self.shape.tile_k, self.arguments.cache.copy_rows))[1]
         count = window.end(diagonal + tokens - 1, length if end is None else minimum(end, length)) - first.value
         if self._picks:
             first.value = where(self._picks.are_given, 0, first.value)

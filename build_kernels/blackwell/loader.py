@@ -57,7 +57,7 @@ class Loader:
         with when(step.exists):
             buffers, work = self._buffers, step.work
             counted = self._arguments.order.counter != 0
-            self._queue.running_low.barrier.arrive(only_if=counted & (step.tile == maximum(step.tiles - 2, 0)))
+            self._queue.report_progress(step.tile, step.tiles, only_if=counted)
             cache, rows, first_key = self._arguments.cache, buffers.tile_k, step.first_key(buffers.tile_k)
             check_pages(cache, step.slot.address, work, first_key, rows, first_page(cache, work, first_key, rows))
             stage = self._cache.acquire()

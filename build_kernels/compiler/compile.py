@@ -121,7 +121,8 @@ def _launcher(source: Any, body: Callable[..., None], parameters: tuple[Paramete
         cluster = {"cluster": (source.cluster, 1, 1)} if source.cluster > 1 else {}
         blocks = Int32(seed) * source.cluster  # the compiler would fold a constant into the kernel
         shape = {"grid": (blocks, 1, 1), "block": (source.threads, 1, 1), **cluster}
-        kernel(*values).launch(**shape, smem=source.shared_bytes, min_blocks_per_mp=1)
+        room = {"smem": source.shared_bytes, "min_blocks_per_mp": getattr(source, "blocks_per_sm", 1)}
+        kernel(*values).launch(**shape, **room, preferred_smem_carveout=0)  # or the DSL asks a GPU; no cubin holds it
 
     return cute.jit(preprocess=False)(launch)
 

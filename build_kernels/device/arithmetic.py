@@ -45,6 +45,16 @@ def spread_nan(source: Float32, value: Float32) -> Float32:
     return fma(source, 0.0, value)
 
 
+def divide(number: Value, by: Value) -> tuple[Int32, Int32]:
+    """`divmod` where neither is negative, in two thirds of the instructions."""
+    quotient = ptx("div.u32 $0, $1, $2;", number, by, out=Int32, pure=True)
+    return quotient, number - quotient * by
+
+
+def divide_up(number: Value, by: Value) -> Int32:
+    return divide(number + by - 1, by)[0]
+
+
 @dataclass(frozen=True)
 class Divisor:
     """`value`, made ready by the host for dividing numbers from 0 to below 2^30."""

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_type_hints
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from build_kernels.device.threads import elected
 from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, operands, ptx, traced, when
@@ -101,8 +101,9 @@ class Array:
     head_stride: Int64
 
     def at(self, batch: Int32, row: Int32, head: Int32) -> Pointer:
-        start = element(self.address, batch, self.batch_stride)
-        return element(element(start, row, self.row_stride), head, self.head_stride)
+        """No index is negative, which saves half the instructions."""
+        terms = (batch, self.batch_stride), (row, self.row_stride), (head, self.head_stride)
+        return sum((Int64(Uint32(index)) * stride for index, stride in terms), self.address)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cutlass import Int32
@@ -11,18 +11,33 @@ from build_kernels.device.memory import Record, load, store
 from build_kernels.device.pipeline import Cursor, Ring, Signal, Stage
 from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import elected, sync_warp, uniform
-from build_kernels.device.tracing import Variable, repeat
+from build_kernels.device.tracing import Value, Variable, repeat, when
 
 
 class Queue:
     DEPTH = 4
+    NOTICE = 3
+    """The scheduler needs about as long as so many tiles take to make the next work ready."""
 
     def __init__(self, memory: SharedMemory, readers: int, record: type[Record]) -> None:
         """A record's first word is its count of tiles."""
         self._record = record
         self.ring = Ring(memory, self.DEPTH, record.size(), readers=readers)
-        self.running_low = Signal(memory)
-        """Given once for each piece of work, shortly before its last keys are fetched."""
+        self._running_low = Signal(memory)
+
+    def report_progress(self, tile: Value, tiles: Int32, only_if: Value = True) -> None:
+        """One loader calls this before it fetches each of a piece of work's tiles."""
+        self._running_low.barrier.arrive(only_if=(tile == tiles - self.NOTICE) & only_if)
+
+    def pacer(self) -> Callable[[Int32], None]:
+        """A function that waits until the work just queued, which has so many tiles, is running low."""
+        wait = self._running_low.waiter()
+
+        def pace(tiles: Int32) -> None:
+            with when(tiles >= self.NOTICE):
+                wait()
+
+        return pace
 
     def put(self, cursor: Cursor, work: Record) -> None:
         stage = cursor.next_free()

@@ -20,9 +20,9 @@ START = 1024
 """Where a block's shared memory starts, after the system's part, unless it is in a cluster."""
 
 
-def publish_to_async_units() -> None:
+def publish_to_async_units(only_if: Value = None) -> None:
     """Makes the writes to shared memory that this thread has made, or waited for, visible to TMA and tensor cores."""
-    ptx("fence.proxy.async.shared::cta;")
+    ptx("fence.proxy.async.shared::cta;", only_if=only_if)
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def _block(block: Any) -> Iterator[None]:
 
 @contextmanager
 def when(condition: Value, *, rare: bool = False) -> Iterator[None]:
-    """Runs the body if `condition` holds. A `rare` body is placed out of the way."""
+    """Runs the body if `condition` holds. The compiler moves no work out of a `rare` body, but leaves it in line."""
     if rare:
         condition = Boolean(llvm.intr_expect(Boolean(condition).ir_value(), Boolean(False).ir_value()))
     with _block(scf.IfOp(Boolean(condition).ir_value(), []).then_block):

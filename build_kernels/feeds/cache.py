@@ -15,8 +15,9 @@ from build_kernels.device.pipeline import Cursor, Ring, Signal
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import either, loop, maximum, when
+from build_kernels.device.tracing import either, loop
 from build_kernels.feeds.boxes import Boxes
+from build_kernels.feeds.pages import prefetch_entries
 from build_kernels.feeds.rows import Gatherer, Gathering, RowSource
 
 
@@ -59,21 +60,24 @@ class CacheLoader:
         habits = {"checks": self._leads, "looks_ahead": self._looks_ahead}
 
         def by_rows() -> None:
-            self._each_tile(queue, Gatherer(self.tile, rows, self._first_column, cache, picks, **habits).fetch)
+            self._each_tile(queue, cache, Gatherer(self.tile, rows, self._first_column, cache, picks, **habits).fetch)
 
         def in_boxes() -> None:
-            self._each_tile(queue, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits).fetch)
+            self._each_tile(queue, cache, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits).fetch)
 
         either(gathering.is_on != 0, by_rows, in_boxes)
 
-    def _each_tile(self, queue: Queue, fetch: Callable[[Cursor, Int32, Work, Int32], None]) -> None:
+    def _each_tile(self, queue: Queue, cache: Cache, fetch: Callable[[Cursor, Int32, Work, Int32], None]) -> None:
         cursor = Cursor(self.ring)
         for slot, tiles in queue.slots():
             work = Work.read(slot)
             for index in loop(0, tiles):
+                first_key = work.first_key + tile_at(index, work.pivot, tiles) * self.tile.rows
                 if self._leads:
-                    queue.running_low.barrier.arrive(only_if=index == maximum(tiles - 2, 0))
-                fetch(cursor, slot, work, work.first_key + tile_at(index, work.pivot, tiles) * self.tile.rows)
+                    queue.report_progress(index, tiles)
+                else:
+                    prefetch_entries(cache, work, first_key, self.tile.rows)
+                fetch(cursor, slot, work, first_key)
 
 
 class Reader:
@@ -86,8 +90,7 @@ class Reader:
     def next(self) -> Tile:
         stage = self._cursor.next_full()
         if self._needs_fence is not None:
-            with when(self._needs_fence, rare=True):
-                publish_to_async_units()
+            publish_to_async_units(only_if=self._needs_fence)
         return self._tile.at(stage.address)
 
     def release(self) -> None:

@@ -98,6 +98,8 @@ class CombineArguments:
 class Kernel:
     Arguments = CombineArguments
     threads, cluster, shared_bytes = WARPS * WARP, 1, 0
+    blocks_per_sm = 4
+    """Leaves a block so few registers that it can start beside one of decode's, and so admit the launch after."""
     tile_q, tile_k = WARPS, WARP * LANE_COLUMNS
 
     def __init__(self, spec: Spec, tuning: NoTuning) -> None:
@@ -116,8 +118,10 @@ class Kernel:
             with when((column < results.value_dim) & (row % arguments.heads >= cut.skipped_heads)):
                 combine = partial(self._combine, results, cut, row // arguments.heads, row % arguments.heads, column)
                 exactly, roughly = (partial(combine, Merger, has_excesses=each) for each in (True, False))
-                in_any_order = partial(either, results.partials.excesses != 0, exactly, roughly)
-                either(arguments.in_order != 0, partial(combine, InOrder, has_excesses=True), in_any_order)
+                with_excesses = partial(
+                    either, arguments.in_order == 0, exactly, partial(combine, InOrder, has_excesses=True)
+                )
+                either((results.partials.excesses == 0) & (arguments.in_order == 0), roughly, with_excesses)
 
     def _combine(
         self,

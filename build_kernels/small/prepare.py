@@ -6,7 +6,7 @@ import math
 import operator
 from dataclasses import dataclass
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from build_kernels.attention.backward.arguments import Shape
 from build_kernels.attention.backward.schedule import tiles_in_view
@@ -110,7 +110,7 @@ class Kernel:
             for statistic, number in numbers.items():
                 store(workspace.statistic(statistic, slot + head * head_slots, mine), [number])
         with when(shape.sinks.logits.address != 0):
-            sink = shape.sinks.get(head, Boolean(True), self.dtype)
+            (sink,) = shape.sinks.get([head], True, self.dtype)
             term = across(WARP, operator.add, where(is_empty, 0.0, -exp(sink - lse) * delta))
             store(element(workspace.sink_terms, head * workspace.tiles * strips + strip), [term], lane_index() == 0)
 

@@ -21,14 +21,15 @@ class Tiling:
 
     @classmethod
     def best(cls, problem: Problem, kernel: Kernel, longest: int) -> Tiling:
-        """Packs the heads that share keys so as to make the fewest tiles."""
+        """Packs the heads that share keys so as to make the fewest tiles, and if it can, one for each slab."""
         group, rows = problem.group, box_rows(kernel, "q")
         counts = sorted({ceil_div(group, slabs) for slabs in range(ceil_div(group, rows), group + 1)}, reverse=True)
         if problem.settings["batch_invariant"] and not kernel.has(STRETCHES):  # the packing moves a window's tiles
             return cls(problem, kernel, longest, next(n for n in counts if group % n == 0 and rows % n == 0))
         if not kernel.has("packing.heads_per_kv_head"):
             counts = [heads for heads in counts if group % heads == 0]
-        return min((cls(problem, kernel, longest, heads) for heads in counts), key=lambda option: option.units)
+        options = (cls(problem, kernel, longest, heads) for heads in counts)
+        return min(options, key=lambda option: 2 * option.units + least(option.query_tiles - 1, 1))
 
     @property
     def group_tokens(self) -> int:

@@ -34,3 +34,8 @@ class Matrix:
         """As float32, of shape (rows, depth)."""
         values = shared.chunks.take(self.table, axis=0).reshape(len(self.table), -1).view(self.dtype).astype("f4")
         return values.T if self.transposed else values
+
+
+def multiply(a, b):
+    """`a @ b.T`, rounded once. In float32, a row's last bits would depend on its place, as they do not on a card."""
+    return np.matmul(a, b.T, dtype="f8").astype("f4")

@@ -7,7 +7,7 @@ import numpy as np
 from .arithmetic import TYPES
 from .decode import instruction
 from .errors import Unsupported, require
-from .matrices import DEPTH_BYTES, Matrix
+from .matrices import DEPTH_BYTES, Matrix, multiply
 from .shared import RANK_SHIFT
 from .tensor_memory import COMPLETE, FENCED, LANES, STARTED, Access, clock
 
@@ -113,7 +113,7 @@ def _multiply(warp, group, family, d, a, b, shape, *rest):
         else:
             left = from_shared(block, warp.at(a, lane), kind, LANES, transposed_a)
         sums = from_tensor_memory(block, "accumulator", d, columns).view("f4")
-        sums[...] = right @ left.T + sums if warp.at(adds, lane) else right @ left.T
+        sums[...] = multiply(right, left) + sums if warp.at(adds, lane) else multiply(right, left)
 
 
 @instruction(rf"tcgen05\.commit\.{_GROUP}\.mbarrier::arrive::one(?:\.shared::cluster|\.multicast::cluster)*\.b64")

@@ -11,7 +11,7 @@ import numpy as np
 
 from .decode import instruction
 from .errors import Fault, require
-from .matrices import Matrix
+from .matrices import Matrix, multiply
 
 _Issued = collections.namedtuple("_Issued", "d kind flags a_in_registers a b adds")
 
@@ -55,7 +55,7 @@ class _Product:
             a = words.reshape(64, -1).view(self.b.dtype).astype("f4")
         else:
             a = self.a.read(shared)
-        product, rows = (a * self.sign) @ self.b.read(shared).T, self.first.d.row
+        product, rows = multiply(a * self.sign, self.b.read(shared)), self.first.d.row
         fragments = product.reshape(4, 2, 8, -1, 4, 2).transpose(0, 3, 1, 5, 2, 4).reshape(4, -1, 32)
         registers[:, rows] = fragments + registers[:, rows] if self.first.adds else fragments
 

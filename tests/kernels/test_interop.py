@@ -321,7 +321,7 @@ COLD_START = """
 import sys, threading
 import numpy as np
 import fmha_runtime as fmha
-from fmha_runtime import driver
+from fmha_runtime.gpu import driver
 
 host = np.random.default_rng(0).standard_normal((1, 300, 2, 128)).astype(np.float16)
 x = fmha.DeviceArray.from_numpy(host)
