@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cutlass import Boolean, Float32, Int32
 
@@ -22,7 +23,7 @@ from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, log2, product,
 from build_kernels.device.fragments import Accumulator
 from build_kernels.device.memory import element, load, load_words
 from build_kernels.device.threads import sync_warp
-from build_kernels.device.tracing import Registers, Value, Variable, when, where
+from build_kernels.device.tracing import Registers, Value, Variable, either, when, where
 
 COLUMNS_AT_ONCE = 64
 """Of a carry. Each such run is read in a branch of its own, or the assembler would load them all first, and spill."""
@@ -66,9 +67,10 @@ class Joiner:
         factors, shares = Registers(rows), Registers(rows)
         factors.assign(total.inverse() for total in totals)
         shares.assign([1.0] * rows)
-        needs_lses = (results.lse.address | self._writer.sinks.logits.address) != 0
-        with when(needs_lses | (work.partial >= 0) | self._joins(work)):
-            writer, joins = self._writer.afresh(), self._joins(work)
+
+        def finish(is_whole: bool) -> None:
+            """Of work that is whole, the tracer drops all that only pieces need."""
+            writer, joins = self._writer.afresh(), Boolean(False) if is_whole else self._joins(work)
             sinks, lses, excesses = writer.sinks_of(work), Registers(rows), Registers(rows)
             norms = [total.finish(where(joins, -math.inf, sink)) for total, sink in zip(totals, sinks, strict=True)]
             factors.assign(norm.factor for norm in norms)
@@ -78,25 +80,32 @@ class Joiner:
                 for r, place in enumerate(writer.places):
                     mass, shares[r] = self._earlier_mass(work, place, sinks[r]).join(Mass(lses[r], excesses[r]))
                     lses[r], excesses[r] = mass.lse, mass.excess
-            writer.write_lses(work, list(lses), list(excesses))
+            writer.write_lses(replace(work, partial=Int32(-1)) if is_whole else work, list(lses), list(excesses))
+
+        is_whole = (work.partial < 0) & ~self._joins(work)
+        with when(~is_whole | ((results.lse.address | self._writer.sinks.logits.address) != 0)):
+            either(is_whole, partial(finish, True), partial(finish, False))
         return [factor * work.value_scale for factor in factors] + list(shares)
 
     def write(self, work: Work, output: Accumulator, prepared: Sequence[Float32]) -> None:
-        writer = self._writer.afresh()
-        places = writer.places
-        factors, shares = Registers(len(places)), prepared[len(places) :]
-        factors.assign(prepared[: len(places)])
-        with when(self._joins(work), rare=True):
-            output.write(
-                [[fma(x, factor, 0.0) for x in row] for row, factor in zip(output.read(), factors, strict=True)]
-            )
-            factors.assign(shares)  # mixes them with the sink, which has no values
-            with when(work.carried >= 0):
-                for first in range(0, output.columns, COLUMNS_AT_ONCE):
-                    with when(writer.first_column + first < writer.results.value_dim):
-                        self._mix(writer, work, output, first, shares)
-                factors.assign([1.0] * len(places))
-        writer.write(work, output.read(), list(factors))
+        """Each branch that is taken costs a fetch of instructions, so the common case has its own code, first."""
+        writer, rows = self._writer.afresh(), len(self._writer.places)
+        factors, shares = Registers(rows), prepared[rows:]
+        factors.assign(prepared[:rows])
+
+        def in_general() -> None:
+            with when(self._joins(work), rare=True):
+                output.write([[fma(x, factors[r], 0.0) for x in row] for r, row in enumerate(output.read())])
+                factors.assign(shares)  # mixes them with the sink, which has no values
+                with when(work.carried >= 0):
+                    for first in range(0, output.columns, COLUMNS_AT_ONCE):
+                        with when(writer.first_column + first < writer.results.value_dim):
+                            self._mix(writer, work, output, first, shares)
+                    factors.assign([1.0] * rows)
+            writer.write(work, output.read(), list(factors))
+
+        is_whole = (work.partial < 0) & ~self._joins(work)
+        either(is_whole, lambda: writer.write_whole(work, output.read(), list(factors)), in_general)
 
     def _joins(self, work: Work) -> Boolean:
         return (self._arguments.order.stretch_tiles != 0) & ((work.has_sink != 0) | (work.carried >= 0))

@@ -111,8 +111,9 @@ class Writer:
         writes = [is_owned(work, place) & (self.columns.first == 0) for place in self.places]
 
         def whole() -> None:
-            for place, lse, is_mine in zip(self.places, lses, writes, strict=True):
-                store(_address(results.lse, work, place), [lse], only_if=is_mine & (results.lse.address != 0))
+            with when(results.lse.address != 0):
+                for place, lse, is_mine in zip(self.places, lses, writes, strict=True):
+                    store(_address(results.lse, work, place), [lse], only_if=is_mine)
 
         def partial() -> None:
             for place, lse, excess, is_mine in zip(self.places, lses, excesses, writes, strict=True):
@@ -123,21 +124,18 @@ class Writer:
         either(work.partial < 0, whole, partial)
 
     def write(self, work: Work, rows: Rows, factors: Sequence[Float32]) -> None:
-        def normalised(r: int) -> list[Float32]:
-            return [product(value, factors[r]) for value in rows[r]]
-
-        def whole() -> None:
-            for r, place in enumerate(self.places):
-                address = _address(self.results.out, work, place) + Int64(2 * self.first_column)
-                width = where(is_owned(work, place), self.results.value_dim - self.first_column, 0)
-                store_row(address, pack(normalised(r), self.dtype), width, self.columns)
-
         def partial() -> None:
-            for r, place in enumerate(self.places):
+            for place, row, factor in zip(self.places, rows, factors, strict=True):
                 with when(is_owned(work, place)):
-                    self._write_partial(self.partial_row(work, place), normalised(r))
+                    self._write_partial(self.partial_row(work, place), [product(value, factor) for value in row])
 
-        either(work.partial < 0, whole, partial)
+        either(work.partial < 0, lambda: self.write_whole(work, rows, factors), partial)
+
+    def write_whole(self, work: Work, rows: Rows, factors: Sequence[Float32]) -> None:
+        for place, row, factor in zip(self.places, rows, factors, strict=True):
+            address = _address(self.results.out, work, place) + Int64(2 * self.first_column)
+            width = where(is_owned(work, place), self.results.value_dim - self.first_column, 0)
+            store_row(address, pack([product(value, factor) for value in row], self.dtype), width, self.columns)
 
     def _write_partial(self, index: Int32, row: Sequence[Float32]) -> None:
         address, width = self.partial_values(index)

@@ -13,14 +13,8 @@ from build_kernels.attention.units import Shape, Units
 from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.device.queue import Queue
-from build_kernels.device.threads import (
-    WARP,
-    follow_previous_launch,
-)
-from build_kernels.device.tracing import (
-    either,
-    when,
-)
+from build_kernels.device.threads import WARP, follow_previous_launch
+from build_kernels.device.tracing import either, when
 
 
 def schedule(

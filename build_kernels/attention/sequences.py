@@ -19,7 +19,7 @@ from build_kernels.device.threads import (
     lane_index,
     running,
 )
-from build_kernels.device.tracing import Pointer, Registers, Variable, clamp, loop, repeat, when, where
+from build_kernels.device.tracing import Pointer, Registers, Variable, clamp, loop, maximum, repeat, when, where
 from fmha_runtime.packs.convention import MOST_OFFSET
 
 
@@ -114,7 +114,7 @@ class Snapshot:
 
     def __init__(self, sequences: Sequences) -> None:
         self.count, self._sequences = sequences.count, sequences
-        self._held = self._read()
+        self._held, self._is_checked, self._holds = self._read(), Variable(False), Variable(False)
 
     def __getitem__(self, index: Int32) -> Sequence:
         return self._look_up(index, lambda word: word)
@@ -125,8 +125,11 @@ class Snapshot:
 
     def holds(self) -> Boolean:
         """Waits for the launch before, and says whether it left the lengths as they were read."""
-        follow_previous_launch()
-        return ~any_lane(reduce(operator.or_, map(operator.ne, self._held, self._read())))
+        with when(~self._is_checked.value):
+            follow_previous_launch()
+            self._holds.value = ~any_lane(reduce(operator.or_, map(operator.ne, self._held, self._read())))
+            self._is_checked.value = True
+        return self._holds.value
 
     def _look_up(self, index: Int32, pick: Callable[[Int32], Int32]) -> Sequence:
         words = Registers(len(self._held), Int32)
@@ -144,28 +147,37 @@ class Walk:
     """Lays `count` stretches end to end, and finds positions in them. A warp asks `size` about 32 at a time."""
 
     def __init__(self, count: Int32, size: Callable[[Int32], Int32]) -> None:
-        self._count, self._size = count, size
+        self._count, self._size, self._run = count, size, (count + (WARP - 1)) >> 5
         self._first = Variable(-WARP)
         self._end = Variable(0)  # of this lane's stretch
 
     def total(self) -> Int32:
+        """Each lane adds up a run of stretches, from which `skip_to` can then pick."""
         sizes = Variable(0)
-        for first in loop(0, self._count, WARP):
-            sizes.value += self._lane_size(first)
-        return from_lane(running(operator.add, sizes.value), WARP - 1)
+        for step in loop(0, self._run):
+            sizes.value += self._size_at(lane_index() * self._run + step)
+        self._run_end = running(operator.add, sizes.value)
+        return from_lane(self._run_end, WARP - 1)
+
+    def skip_to(self, position: Int32) -> None:
+        """After `total`, spares the first `find` most of its way."""
+        passed, is_known = count_lanes(self._run_end <= position), self._count <= WARP
+        before = where(passed > 0, from_lane(self._run_end, maximum(passed - 1, 0)), 0)
+        self._first.value = where(is_known, 0, passed * self._run - WARP)
+        self._end.value = where(is_known, self._run_end, before)
 
     def find(self, position: Int32) -> tuple[Int32, Int32]:
         """The stretch at `position`, `count` or more past the end, and where it ends. Positions never go back."""
         first, count = self._first, self._count
         with repeat(lambda: (position >= from_lane(self._end.value, WARP - 1)) & (first.value + WARP < count)):
             first.value += WARP
-            size = self._lane_size(first.value)
+            size = self._size_at(first.value + lane_index())
             self._end.value = from_lane(self._end.value, WARP - 1) + running(operator.add, size)
         lane = count_lanes(self._end.value <= position)
         return first.value + lane, from_lane(self._end.value, lane)
 
-    def _lane_size(self, first: Int32) -> Int32:
-        index, size = first + lane_index(), Variable(0)
+    def _size_at(self, index: Int32) -> Int32:
+        size = Variable(0)
         with when(index < self._count):
             size.value = self._size(index)
         return size.value

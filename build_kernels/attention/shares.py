@@ -11,18 +11,9 @@ from cutlass import Boolean, Int32
 from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence, Snapshot, Walk
 from build_kernels.attention.units import START_COST, Keys, Units
-from build_kernels.device.threads import (
-    follow_previous_launch,
-)
-from build_kernels.device.tracing import (
-    Variable,
-    ceil_div,
-    maximum,
-    minimum,
-    repeat,
-    when,
-    where,
-)
+from build_kernels.device.arithmetic import divide, divide_up
+from build_kernels.device.threads import follow_previous_launch
+from build_kernels.device.tracing import Variable, maximum, minimum, repeat, when, where
 
 SPARE_SHARE = 24
 """A share may be one part in this many larger than need be. Memory is as busy with a few blocks idle."""
@@ -41,7 +32,8 @@ def by_shares(units: Units, snapshot: Snapshot | None = None) -> None:
     """Block `b` has two places for partial rows: `b` to continue a cut unit, and `blocks + b` to begin one."""
     arguments, block, blocks = units.arguments, units.block, units.blocks
     team, sequences = arguments.order.team, snapshot or arguments.sequences
-    crews, rows = arguments.packing.slabs // team, units.shape.tile_q
+    (crews, _), (teams, _), (own_team, member) = (divide(x, team) for x in (arguments.packing.slabs, blocks, block))
+    rows = units.shape.tile_q
 
     def is_current() -> Boolean:
         return snapshot.holds() if snapshot else Boolean(True)
@@ -55,29 +47,33 @@ def by_shares(units: Units, snapshot: Snapshot | None = None) -> None:
 
     walk = Walk(sequences.count, cost)
     total = walk.total()
-    share = maximum(ceil_div(total - START_COST, blocks // team), arguments.order.least_share)
-    mean = maximum(total // (arguments.sequences.batch * crews), 1)
-    even = ceil_div(share, mean) * mean  # cuts nothing if all lengths are equal
+    share = maximum(divide_up(maximum(total - START_COST, 0), teams), arguments.order.least_share)
+    mean = maximum(divide(total, arguments.sequences.batch * crews)[0], 1)
+    even = divide_up(share, mean) * mean  # cuts nothing if all lengths are equal
     share = where(even - share <= share // SPARE_SHARE, even, share)
-    position = Variable(START_COST + block // team * share)  # every team pays for its first start alike
+    position = Variable(START_COST + own_team * share)  # every team pays for its first start alike
     limit = minimum(position.value + share, total)
     uncut = Variable(True)
+    walk.skip_to(position.value)
     with repeat(lambda: position.value < limit):
         index, stop = walk.find(position.value)
         sequence = snapshot.shared(index) if snapshot else sequences[index]
         keys = all_keys(sequence)
         start = stop - units.count(sequence) * crews * (START_COST + keys.tiles)
-        number = (position.value - start) // (START_COST + keys.tiles)
+        number, _ = divide(position.value - start, START_COST + keys.tiles)
         origin = start + number * (START_COST + keys.tiles) + START_COST
         begin, end = maximum(position.value - origin, 0), minimum(limit - origin, keys.tiles)
-        unit = units.unit(sequence, number % crews * team + block % team, number // crews)
+        tile, crew = divide(number, crews)
+        unit = units.unit(sequence, crew * team + member, tile)
         slot = block + where(begin == 0, blocks, 0)
         units.look_ahead(unit, keys, begin)
         current = is_current()
         with when((begin < end) & current):
             units.put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
             with when((begin == 0) & (end < keys.tiles)):
-                units.record(block, unit.cut(1 + ceil_div(keys.tiles - end, share), slot * rows, (block + team) * rows))
+                units.record(
+                    block, unit.cut(1 + divide_up(keys.tiles - end, share), slot * rows, (block + team) * rows)
+                )
                 uncut.value = False
         position.value = where(current, origin + keys.tiles, limit)
     with when(uncut.value & is_current()):

@@ -23,21 +23,8 @@ from build_kernels.attention.sequences import Sequence, Walk
 from build_kernels.attention.units import Keys, Unit, Units
 from build_kernels.device.arithmetic import divide, divide_up
 from build_kernels.device.memory import fetch_add
-from build_kernels.device.threads import (
-    from_lane,
-    lane_index,
-)
-from build_kernels.device.tracing import (
-    Value,
-    Variable,
-    clamp,
-    either,
-    maximum,
-    minimum,
-    repeat,
-    when,
-    where,
-)
+from build_kernels.device.threads import from_lane, lane_index
+from build_kernels.device.tracing import Value, Variable, clamp, either, maximum, minimum, repeat, when, where
 
 RANKS = 3
 FLAT_RATIO = 2
@@ -86,7 +73,8 @@ class Tickets:
                 sequence = sequences[index.value]
                 tiles, splits.value = units.count(sequence), self._cutting(sequence)[0]
                 start = end - tiles * slabs * splits.value
-                part, tile.value = in_sections(ticket.value - start, slabs * splits.value, tiles, order.section_tiles)
+                section_tiles = where(splits.value > order.splits, 1, order.section_tiles)  # a flat one's are alike
+                part, tile.value = in_sections(ticket.value - start, slabs * splits.value, tiles, section_tiles)
                 piece.value, slab.value = divide(part, slabs)
                 slot.value = start + (slab.value * tiles + tile.value) * splits.value
                 with when(self._balances & (end > order.partial_tiles)):
@@ -135,9 +123,10 @@ class Tickets:
 
     def _find_grain(self) -> Int32:
         def cost(index: Int32) -> Int32:
-            sequence = self._sequences[index]
-            shortest, longest = self._extremes(sequence)
-            return self._units.count(sequence) * ((shortest + longest + 1) >> 1)
+            sequence, tiles = self._sequences[index], Variable(0)
+            with when(self._units.takes(sequence)):
+                tiles.value = self._units.count(sequence) * ((sum(self._extremes(sequence)) + 1) >> 1)
+            return tiles.value
 
         order = self._order
         share = divide_up(Walk(self._sequences.count, cost).total() * self._arguments.packing.slabs, self._units.blocks)
@@ -173,9 +162,11 @@ class Tickets:
 
     def _tickets_at(self, place: Int32) -> Int32:
         rank, index = self._rank_and_index(place)
-        sequence = self._sequences[index]
-        splits, own_rank = self._cutting(sequence)
-        return where(rank == own_rank, self._units.count(sequence) * self._arguments.packing.slabs * splits, 0)
+        sequence, tickets = self._sequences[index], Variable(0)
+        with when(self._units.takes(sequence)):
+            splits, own_rank = self._cutting(sequence)
+            tickets.value = where(rank == own_rank, self._units.count(sequence) * splits, 0)
+        return tickets.value * self._arguments.packing.slabs
 
     def _pieces(self, keys: Keys, splits: Value) -> Pieces:
         size, lead, count = Variable(keys.tiles), Variable(0), Variable(1)

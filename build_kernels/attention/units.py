@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from build_kernels.attention.arguments import ForwardArguments
 from build_kernels.attention.picks import Picks
@@ -17,25 +17,8 @@ from build_kernels.device.arithmetic import divide, divide_up, spread_nan
 from build_kernels.device.memory import element
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.queue import Queue
-from build_kernels.device.threads import (
-    WARP,
-    across,
-    block_count,
-    block_index,
-    follow_previous_launch,
-    lane_index,
-)
-from build_kernels.device.tracing import (
-    Value,
-    Variable,
-    ceil_div,
-    clamp,
-    loop,
-    maximum,
-    minimum,
-    when,
-    where,
-)
+from build_kernels.device.threads import WARP, across, block_count, block_index, follow_previous_launch, lane_index
+from build_kernels.device.tracing import Value, Variable, ceil_div, clamp, loop, maximum, minimum, when, where
 from fmha_runtime.packs.convention import CUT_BYTES
 
 START_COST = 1
@@ -104,10 +87,13 @@ class Units:
         self.tile_tokens = shape.groups * arguments.packing.group_tokens
         self._custom, self._prefetch, self._picks, self._is_first = custom, prefetch, picks, Variable(True)
 
+    def takes(self, sequence: Sequence) -> Boolean:
+        length, order = sequence.queries.length, self.arguments.order
+        return (length >= order.shortest) & (length <= order.longest)
+
     def count(self, sequence: Sequence) -> Int32:
         """Of the tiles of queries that this launch takes from each of a sequence's slabs."""
-        length, order = sequence.queries.length, self.arguments.order
-        return where((length >= order.shortest) & (length <= order.longest), divide_up(length, self.tile_tokens), 0)
+        return where(self.takes(sequence), divide_up(sequence.queries.length, self.tile_tokens), 0)
 
     def unit(self, sequence: Sequence, slab: Int32, tile: Int32) -> Unit:
         """Groups of rows that a sequence leaves idle are in its first tile, which a causal mask makes cheap."""

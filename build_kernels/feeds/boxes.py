@@ -15,7 +15,7 @@ from build_kernels.device.pipeline import Barrier, Cursor, Signal
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import WARP, elected, from_lane, lane_index
 from build_kernels.device.tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
-from build_kernels.device.tracing import Value, Variable, either, loop, maximum, when, where
+from build_kernels.device.tracing import Registers, Value, Variable, either, loop, maximum, minimum, when, where
 from build_kernels.feeds.junk import Clearer
 from build_kernels.feeds.pages import check_pages, first_page, page_of
 
@@ -33,21 +33,26 @@ class BoxedArguments(ForwardArguments):
 class Boxes:
     """Given a barrier on which it can be `delivered` a tile, it clears that tile's junk."""
 
+    lookups = 1
+
     def __init__(
-        self, tile: Tile, source: TensorMap, cache: Cache, delivered: Signal | None, *, checks: bool, looks_ahead: bool
+        self, tile: Tile, source: TensorMap, cache: Cache, delivered: Signal | None, *, checks: bool, prefetches: bool
     ) -> None:
-        self._tile, self._cache, self._checks, self._looks_ahead = tile, cache, checks, looks_ahead
+        self._tile, self._cache, self._checks, self._prefetches = tile, cache, checks, prefetches
         self._clearer = Clearer(delivered) if delivered else None
         self._source = replace(source, policy=where(cache.read_once != 0, Int64(EVICT_FIRST), EVICT_NORMAL))
         source.warm()
 
-    def fetch(self, cursor: Cursor, slot: Int32, work: Work, first_key: Int32) -> None:
-        tile, cache, clearer = self._tile, self._cache, self._clearer
-        page = first_page(cache, work, first_key, tile.rows)
+    def look_up(self, work: Work, first_key: Int32) -> list[Int32]:
+        return [first_page(self._cache, work, first_key, self._tile.rows)]
+
+    def fetch(self, cursor: Cursor, slot: Int32, work: Work, first_key: Int32, pages: Sequence[Int32]) -> None:
+        tile, cache, clearer, (page,) = self._tile, self._cache, self._clearer, pages
         if self._checks:
             check_pages(cache, slot, work, first_key, tile.rows, page)
-        if self._looks_ahead:
-            _prefetch([(self._source, tile)], cache, work, first_key, page)
+        if self._prefetches:
+            with when(cache.read_once == 0):  # where memory is the limit, it only slows that down
+                _prefetch([(self._source, tile)], cache, work, first_key, page)
         stage = cursor.next_free()
         ragged = (work.length - first_key < tile.rows) & (cache.has_junk != 0)
         barrier = clearer.barrier(stage, ragged) if clearer else stage.full
@@ -93,14 +98,17 @@ def _each_box(
 
     def paged() -> None:
         mine = Variable(first_page(cache, work, first_key, rows) if page is None else page)
-        lane = Variable(0)
-        for row in loop(0, rows, cache.copy_rows):
-            with when(lane.value == WARP, rare=True):
-                mine.value = page_of(cache, work, first_key, row + lane_index() * cache.copy_rows, rows)
-                lane.value = 0
-            place = work.kv_head, cache.page_size.remainder(first_key + row), from_lane(mine.value, lane.value)
-            with when(elected()):
-                copy(place, row)
-            lane.value += 1
+        for first in loop(0, rows, WARP * cache.copy_rows):
+            own_row = first + lane_index() * cache.copy_rows
+            with when(first > 0, rare=True):
+                mine.value = page_of(cache, work, first_key, own_row, rows)
+            own_place = cache.page_size.remainder(first_key + own_row), mine.value
+            place, lane = Registers(2, Int32), Variable(0)
+            place.assign(from_lane(word, 0) for word in own_place)
+            for row in loop(first, minimum(first + WARP * cache.copy_rows, rows), cache.copy_rows):
+                now, lane.value = list(place), lane.value + 1
+                place.assign(from_lane(word, lane.value) for word in own_place)  # arrives during the copy
+                with when(elected()):
+                    copy((work.kv_head, *now), row)
 
     either(cache.page_table == 0, contiguous, paged)

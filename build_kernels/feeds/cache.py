@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,9 +14,8 @@ from build_kernels.device.pipeline import Cursor, Ring, Signal
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import either, loop
+from build_kernels.device.tracing import Registers, Value, either, loop, minimum
 from build_kernels.feeds.boxes import Boxes
-from build_kernels.feeds.pages import prefetch_entries
 from build_kernels.feeds.rows import Gatherer, Gathering, RowSource
 
 
@@ -32,7 +30,7 @@ class CacheLoader:
     """Fetches a cache's columns from `first_column` on.
 
     The one that `leads` checks the pages, and tells the scheduler when the work is running low. One that `clears` junk
-    feeds values. One that `looks_ahead` brings each tile into L2 while it waits for a stage.
+    feeds values. One that `prefetches` brings boxes that other blocks read too into L2, while it waits for a stage.
     """
 
     def __init__(
@@ -44,10 +42,12 @@ class CacheLoader:
         *,
         leads: bool,
         clears: bool,
-        looks_ahead: bool,
+        prefetches: bool,
+        spare_registers: int,
         first_column: int,
     ) -> None:
-        self.tile, self._first_column, self._leads, self._looks_ahead = tile, first_column, leads, looks_ahead
+        self.tile, self._first_column, self._leads = tile, first_column, leads
+        self._prefetches, self._spare_registers = prefetches, spare_registers
         self.ring = Ring(memory, stages, tile.bytes, readers=readers)
         self._delivered = Signal(memory) if clears else None
 
@@ -57,27 +57,35 @@ class CacheLoader:
     def run(
         self, queue: Queue, cache: Cache, gathering: Gathering, boxes: TensorMap, rows: RowSource, picks: Picks | None
     ) -> None:
-        habits = {"checks": self._leads, "looks_ahead": self._looks_ahead}
-
         def by_rows() -> None:
-            self._each_tile(queue, cache, Gatherer(self.tile, rows, self._first_column, cache, picks, **habits).fetch)
+            self._each_tile(queue, Gatherer(self.tile, rows, self._first_column, cache, picks, checks=self._leads))
 
         def in_boxes() -> None:
-            self._each_tile(queue, cache, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits).fetch)
+            habits = {"checks": self._leads, "prefetches": self._prefetches}
+            self._each_tile(queue, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits))
 
         either(gathering.is_on != 0, by_rows, in_boxes)
 
-    def _each_tile(self, queue: Queue, cache: Cache, fetch: Callable[[Cursor, Int32, Work, Int32], None]) -> None:
-        cursor = Cursor(self.ring)
+    def _each_tile(self, queue: Queue, fetcher: Boxes | Gatherer) -> None:
+        """A tile's pages are looked up while the tile before is fetched, if there are registers to hold them."""
+        cursor, is_early = Cursor(self.ring), fetcher.lookups <= self._spare_registers
         for slot, tiles in queue.slots():
-            work = Work.read(slot)
+            work, ahead = Work.read(slot), Registers(fetcher.lookups, Int32)
+            if is_early:
+                ahead.assign(fetcher.look_up(work, self._first_key(work, 0)))
             for index in loop(0, tiles):
-                first_key = work.first_key + tile_at(index, work.pivot, tiles) * self.tile.rows
                 if self._leads:
                     queue.report_progress(index, tiles)
+                if is_early:
+                    pages = list(ahead)
+                    ahead.assign(fetcher.look_up(work, self._first_key(work, minimum(index + 1, tiles - 1))))
                 else:
-                    prefetch_entries(cache, work, first_key, self.tile.rows)
-                fetch(cursor, slot, work, first_key)
+                    work = Work.read(slot)  # or it would be held in registers too
+                    pages = fetcher.look_up(work, self._first_key(work, index))
+                fetcher.fetch(cursor, slot, work, self._first_key(work, index), pages)
+
+    def _first_key(self, work: Work, index: Value) -> Int32:
+        return work.first_key + tile_at(index, work.pivot, work.tiles) * self.tile.rows
 
 
 class Reader:

@@ -10,12 +10,10 @@ from build_kernels.attention.arguments import Cache
 from build_kernels.attention.work import Work
 from build_kernels.device.memory import element, load, store
 from build_kernels.device.threads import WARP, any_lane, lane_index
-from build_kernels.device.tracing import Pointer, Variable, loop, ptx, when, where
+from build_kernels.device.tracing import Variable, loop, when, where
 
 NO_PAGE = -1
 """Out of bounds, so TMA gives zeros."""
-
-KEYS_AHEAD = 256
 
 
 def first_page(cache: Cache, work: Work, first_key: Int32, rows: int) -> Int32:
@@ -29,18 +27,9 @@ def page_of(cache: Cache, work: Work, first_key: Int32, row: Int32, rows: int) -
 def look_up(cache: Cache, work: Work, key: Int32, is_wanted: Boolean) -> Int32:
     page = Variable(NO_PAGE)
     with when(is_wanted):
-        page.value = load(_entry(cache, work, key))
+        pages = element(cache.page_table, work.sequence, cache.table_stride)
+        page.value = load(element(pages, cache.page_size.quotient(key)))
     return page.value
-
-
-def prefetch_entries(cache: Cache, work: Work, first_key: Int32, rows: int) -> None:
-    """Brings a later tile's part of the table into L2, which the cache's own traffic keeps clearing."""
-    key = first_key + KEYS_AHEAD + (lane_index() * rows >> 5)
-    ptx("prefetch.global.L2 [$0];", _entry(cache, work, key), only_if=(cache.page_table != 0) & (key < work.length))
-
-
-def _entry(cache: Cache, work: Work, key: Int32) -> Pointer:
-    return element(element(cache.page_table, work.sequence, cache.table_stride), cache.page_size.quotient(key))
 
 
 def check_pages(cache: Cache, slot: Int32, work: Work, first_key: Int32, rows: int, page: Int32) -> None:

@@ -6,6 +6,7 @@ Each lane finds where one row lies. Then eight lanes at a time copy a line of a 
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -18,7 +19,7 @@ from build_kernels.device.memory import Array, copy_chunk
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.shared import LINE, Tile
 from build_kernels.device.threads import WARP, address_from_lane, lane_index, votes
-from build_kernels.device.tracing import Pointer, Registers, either, ptx, when, where
+from build_kernels.device.tracing import Pointer, Registers, either, where
 from build_kernels.feeds.pages import is_stray, is_used, look_up, mark_corrupt
 from fmha_runtime.dtypes import ITEM_BYTES
 
@@ -42,28 +43,19 @@ class Gathering:
 
 class Gatherer:
     def __init__(
-        self,
-        tile: Tile,
-        source: RowSource,
-        first_column: int,
-        cache: Cache,
-        picks: Picks | None,
-        *,
-        checks: bool,
-        looks_ahead: bool,
+        self, tile: Tile, source: RowSource, first_column: int, cache: Cache, picks: Picks | None, *, checks: bool
     ) -> None:
-        self._tile, self._source, self._cache, self._picks = tile, source, cache, picks
+        self._tile, self._source, self._cache, self._picks, self._checks = tile, source, cache, picks, checks
         self._first_byte = first_column * ITEM_BYTES[tile.dtype]
-        self._checks, self._looks_ahead = checks, looks_ahead
         self._firsts = range(0, tile.rows, WARP)
+        self.lookups = len(self._firsts)
 
-    def fetch(self, cursor: Cursor, slot: Int32, work: Work, first_key: Int32) -> None:
-        """Every look-up is under way before the wait for a stage."""
-        cache, keys = self._cache, self._keys(slot, work, first_key)
-        pages = [look_up(cache, work, key, (key >= 0) & (cache.page_table != 0)) for key in keys]
-        if self._looks_ahead:
-            for key, page in zip(keys, pages, strict=True):
-                self._prefetch(*self._locate(work, key, page))
+    def look_up(self, work: Work, first_key: Int32) -> list[Int32]:
+        cache = self._cache
+        return [look_up(cache, work, key, (key >= 0) & (cache.page_table != 0)) for key in self._keys(work, first_key)]
+
+    def fetch(self, cursor: Cursor, slot: Int32, work: Work, first_key: Int32, pages: Sequence[Int32]) -> None:
+        cache, keys = self._cache, self._keys(work, first_key, slot if self._checks else None)
         stage = cursor.next_free()
         if self._checks:
             strays = [(key >= 0) & is_stray(cache, page) for key, page in zip(keys, pages, strict=True)]
@@ -72,8 +64,8 @@ class Gatherer:
             self._copy(self._tile.at(stage.address), first, *self._locate(work, key, page))
         stage.full.arrive_after_copies()
 
-    def _keys(self, slot: Int32, work: Work, first_key: Int32) -> list[Int32]:
-        """For each of this lane's rows, the position of its key in the sequence, or NO_KEY."""
+    def _keys(self, work: Work, first_key: Int32, slot: Int32 | None = None) -> list[Int32]:
+        """The position of the key in each of this lane's rows, or NO_KEY. Given a `slot`, it checks those listed."""
         picks, rows = self._picks, [first + lane_index() for first in self._firsts]
         consecutive = [
             where(is_used(self._cache, work, first_key, row, self._tile.rows), first_key + row, NO_KEY) for row in rows
@@ -85,7 +77,7 @@ class Gatherer:
         def picked() -> None:
             listed = picks.read(work, first_key, self._tile.rows)
             keys.assign(where(picks.shows(work, key), key, NO_KEY) for key in listed)
-            if self._checks:
+            if slot is not None:
                 mark_corrupt(slot, reduce(operator.or_, (key >= work.length for key in listed)))
 
         either(picks.are_given, picked, lambda: keys.assign(consecutive))
@@ -99,11 +91,6 @@ class Gatherer:
         row = where(is_paged, cache.page_size.remainder(key), work.k_row + key)
         address = self._source.array.at(batch, row, work.kv_head) + self._first_byte
         return address, (key >= 0) & ~(is_paged & is_stray(cache, page))
-
-    def _prefetch(self, address: Pointer, exists: Boolean) -> None:
-        with when(exists):
-            for panel in range(self._tile.panels):
-                ptx("prefetch.global.L2 [$0];", address + panel * LINE)
 
     def _copy(self, tile: Tile, first: int, address: Pointer, exists: Boolean) -> None:
         """Copies the lanes' rows to those of the tile from `first` on."""

@@ -76,7 +76,8 @@ class Buffers:
             readers if is_direct else GROUP_WARPS,
             leads=is_keys,
             clears=has_follower or not is_keys,
-            looks_ahead=tuning.prefetchers > is_keys,
+            prefetches=tuning.prefetchers > is_keys,
+            spare_registers=max(tuning.helper_registers - 36, 1),
             first_column=self.first_key_column if is_keys else 0,
         )
         if is_direct:

@@ -102,7 +102,7 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
         tuning = ForwardTuning(
             128, 64 if narrow_queries else 32, OVERLAPPED, helper_registers=32 if narrow_queries else 40
         )
-    if spec.variant or (spec.biased and not narrow_queries):
+    if spec.variant or not narrow_queries:
         return replace(tuning, order=PAIRED, helper_registers=40)
     return replace(tuning, stages=3, wide_stages=3) if dim > 128 and narrow_queries else tuning
 

@@ -44,8 +44,8 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
 
 
 def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
-    def tiling(kind: str, longest: int) -> Tiling:
-        return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), longest)
+    def tiling(kind: str, longest: int, shortest: int = 0) -> Tiling:
+        return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), shortest, longest)
 
     longest, short, settings = problem.max_len_q, max(DECODE_ROWS // problem.group, 1), problem.settings
     decodes = not settings["batch_invariant"] and settings["variant"] is None and card.arch == "sm_90a"
@@ -58,7 +58,7 @@ def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):
         return _recipe(prefill, card, catalog)
     # A server's mixed batch: each kernel takes the sequences that suit it. They use the workspace in turn.
-    long = _recipe(prefill, card, catalog, lengths=(short + 1, ANY_LENGTH))
+    long = _recipe(tiling("forward", longest, short + 1), card, catalog, lengths=(short + 1, ANY_LENGTH))
     brief = _recipe(tiling("decode", short), card, catalog, lengths=(0, short), is_first=False)
     return Recipe(long.steps + brief.steps, most(long.workspace_bytes, brief.workspace_bytes), long.zeroed_bytes)
 

@@ -12,23 +12,24 @@ from fmha_runtime.recipes.kernels import STRETCHES
 
 @dataclass(frozen=True)
 class Tiling:
-    """A launch over the sequences that have at most `longest` queries, with `heads` query heads to a token."""
+    """A launch over the sequences that have `shortest` to `longest` queries, with `heads` query heads to a token."""
 
     problem: Problem
     kernel: Kernel
+    shortest: int
     longest: int
     heads: int
 
     @classmethod
-    def best(cls, problem: Problem, kernel: Kernel, longest: int) -> Tiling:
+    def best(cls, problem: Problem, kernel: Kernel, shortest: int, longest: int) -> Tiling:
         """Packs the heads that share keys so as to make the fewest tiles, and if it can, one for each slab."""
         group, rows = problem.group, box_rows(kernel, "q")
         counts = sorted({ceil_div(group, slabs) for slabs in range(ceil_div(group, rows), group + 1)}, reverse=True)
         if problem.settings["batch_invariant"] and not kernel.has(STRETCHES):  # the packing moves a window's tiles
-            return cls(problem, kernel, longest, next(n for n in counts if group % n == 0 and rows % n == 0))
+            return cls(problem, kernel, shortest, longest, next(n for n in counts if group % n == 0 and rows % n == 0))
         if not kernel.has("packing.heads_per_kv_head"):
             counts = [heads for heads in counts if group % heads == 0]
-        options = (cls(problem, kernel, longest, heads) for heads in counts)
+        options = (cls(problem, kernel, shortest, longest, heads) for heads in counts)
         return min(options, key=lambda option: 2 * option.units + least(option.query_tiles - 1, 1))
 
     @property
@@ -78,7 +79,11 @@ class Tiling:
     @property
     def units(self) -> int:
         """The tiles of queries to expect."""
-        return least(self.most_units, most(self.problem.batch * self.query_tiles, 1) * self.slabs)
+        sequences = self.problem.batch
+        if self.shortest > 1:  # so many can be that long, if each of the others has one query
+            spare = self.problem.operands["q"].shape[1] - self.longest - (sequences - 1)
+            sequences = least(sequences, 1 + most(spare, 0) // (self.shortest - 1))
+        return least(self.most_units, most(sequences * self.query_tiles, 1) * self.slabs)
 
 
 def box_rows(kernel: Kernel, operand: str) -> int:
