@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutlass import Int32
+from cutlass import Int32, Int64
 
 from build_kernels.attention.masks import Window
 from build_kernels.attention.results import Results, Sinks
@@ -12,7 +12,8 @@ from build_kernels.attention.scores import Scoring
 from build_kernels.attention.sequences import Sequences
 from build_kernels.attention.work import Packing
 from build_kernels.device.arithmetic import Divisor
-from build_kernels.device.tracing import Pointer
+from build_kernels.device.memory import EVICT_FIRST, EVICT_NORMAL
+from build_kernels.device.tracing import Pointer, where
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Cache:
     """In the pool."""
     reach: Int32
     """A copy that starts more than this before the diagonal is outside the window, and its page may have been freed."""
+
+    @property
+    def policy(self) -> Int64:
+        """How long L2 keeps what is loaded."""
+        return where(self.read_once != 0, Int64(EVICT_FIRST), EVICT_NORMAL)
 
 
 @dataclass(frozen=True)

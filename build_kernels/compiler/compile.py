@@ -48,10 +48,13 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
     tuning = tuning_for(spec, overrides or {})
     source = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).Kernel(spec, tuning)
     trees = [source.Arguments, aux_tree(variant)] if variant else [source.Arguments]
-    parameters = tuple(parameter for tree in trees for parameter in _parameters(source, tree, ""))
+    declared = [parameter for tree in trees for parameter in _parameters(source, tree, "")]
+    zeros = getattr(source, "always_zero", ())  # such integers are no parameters, and the code behind them is dropped
+    parameters = tuple(parameter for parameter in declared if parameter.name not in zeros)
 
     def body(*leaves: Any) -> None:
-        remaining = iter(leaves)
+        given = iter(leaves)
+        remaining = (Int32(0) if parameter.name in zeros else next(given) for parameter in declared)
         arguments, *aux = (_grow(tree, remaining) for tree in trees)
         source.run(arguments, *([Custom.of(variant, *aux)] if variant else []))
 
@@ -121,8 +124,7 @@ def _launcher(source: Any, body: Callable[..., None], parameters: tuple[Paramete
         cluster = {"cluster": (source.cluster, 1, 1)} if source.cluster > 1 else {}
         blocks = Int32(seed) * source.cluster  # the compiler would fold a constant into the kernel
         shape = {"grid": (blocks, 1, 1), "block": (source.threads, 1, 1), **cluster}
-        room = {"smem": source.shared_bytes, "min_blocks_per_mp": getattr(source, "blocks_per_sm", 1)}
-        kernel(*values).launch(**shape, **room, preferred_smem_carveout=0)  # or the DSL asks a GPU; no cubin holds it
+        kernel(*values).launch(**shape, smem=source.shared_bytes, min_blocks_per_mp=1)
 
     return cute.jit(preprocess=False)(launch)
 

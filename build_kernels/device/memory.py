@@ -15,6 +15,10 @@ from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, ope
 
 R = TypeVar("R", bound="Record")
 
+EVICT_NORMAL = 0x1000000000000000
+EVICT_FIRST = 0x12F0000000000000
+"""What `createpolicy.fractional` gives for these priorities."""
+
 _GLOBAL = ContextVar("global", default="global")
 
 
@@ -52,9 +56,9 @@ def store(address: Value, words: Sequence[Value], only_if: Value = None) -> None
     ptx(f"st.{_access(address, len(words))} [$0], {operands(1, len(words))};", address, *words, only_if=only_if)
 
 
-def copy_chunk(target: Int32, source: Pointer, is_blank: Boolean) -> None:
+def copy_chunk(target: Int32, source: Pointer, is_blank: Boolean, policy: Int64) -> None:
     """Starts to copy 16 bytes to shared memory. A blank chunk is filled with zeros, and its source is not read."""
-    ptx("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", target, source, is_blank)
+    ptx("cp.async.cg.shared.global.L2::cache_hint.L2::128B [$0], [$1], 16, $2, $3;", target, source, is_blank, policy)
 
 
 def fetch_add(address: Pointer, amount: Value) -> Int32:

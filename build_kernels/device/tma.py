@@ -10,10 +10,6 @@ from build_kernels.device.pipeline import Barrier
 from build_kernels.device.shared import Tile
 from build_kernels.device.tracing import Value, operands, ptx
 
-EVICT_NORMAL = 0x1000000000000000
-EVICT_FIRST = 0x12F0000000000000
-"""What `createpolicy.fractional` gives for these priorities."""
-
 
 @dataclass(frozen=True)
 class TensorMap:

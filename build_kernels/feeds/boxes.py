@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from build_kernels.attention.arguments import Cache, ForwardArguments
 from build_kernels.attention.work import Work
@@ -14,8 +14,8 @@ from build_kernels.device.memory import racing
 from build_kernels.device.pipeline import Barrier, Cursor, Signal
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import WARP, elected, from_lane, lane_index
-from build_kernels.device.tma import EVICT_FIRST, EVICT_NORMAL, TensorMap
-from build_kernels.device.tracing import Registers, Value, Variable, either, loop, maximum, minimum, when, where
+from build_kernels.device.tma import TensorMap
+from build_kernels.device.tracing import Registers, Value, Variable, either, loop, maximum, minimum, when
 from build_kernels.feeds.junk import Clearer
 from build_kernels.feeds.pages import check_pages, first_page, page_of
 
@@ -40,7 +40,7 @@ class Boxes:
     ) -> None:
         self._tile, self._cache, self._checks, self._prefetches = tile, cache, checks, prefetches
         self._clearer = Clearer(delivered) if delivered else None
-        self._source = replace(source, policy=where(cache.read_once != 0, Int64(EVICT_FIRST), EVICT_NORMAL))
+        self._source = replace(source, policy=cache.policy)
         source.warm()
 
     def look_up(self, work: Work, first_key: Int32) -> list[Int32]:

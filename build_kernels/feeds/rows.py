@@ -102,4 +102,4 @@ class Gatherer:
             target = tile.chunk(row % 8 + own_row, chunk) + (first + row // 8 * 8) * LINE
             for panel in range(tile.panels):
                 is_blank = (existing & (1 << row) == 0) | (width <= panel * LINE)
-                copy_chunk(target + panel * tile.panel_bytes, source + panel * LINE, is_blank)
+                copy_chunk(target + panel * tile.panel_bytes, source + panel * LINE, is_blank, self._cache.policy)

@@ -30,6 +30,10 @@ from build_kernels.hopper.group import Group
 from build_kernels.hopper.tuning import FOLLOWER_REGISTERS, ForwardTuning
 from fmha_runtime.packs.manifest import Spec
 
+FOR_LONG_QUERIES = ("order.partial_tiles", "order.stretch_tiles")
+"""A decode kernel does without these, where a forward kernel can take such calls. Back to back, a short decode takes a
+fifth longer once its code and that of `combine` pass 128 KiB, even if most of it never runs."""
+
 
 class Kernel:
     cluster = 1
@@ -40,6 +44,8 @@ class Kernel:
         self.buffers = buffers = Buffers(spec, tuning)
         self.tile_q, self.tile_k = tuning.tile_q, tuning.tile_k
         self.threads, self.shared_bytes = buffers.threads, buffers.memory.bytes
+        is_brief = spec.kind == "decode" and not (spec.values_in_keys or spec.variant)
+        self.always_zero = FOR_LONG_QUERIES if is_brief else ()
         queries = buffers.q_loader.tile
         self.tiles = {"q": queries, "q_rope": queries, "k": buffers.k_loader.tile, "v": buffers.v_loader.tile}
 

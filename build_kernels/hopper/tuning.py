@@ -129,12 +129,11 @@ def _latent(spec: Spec, order: str) -> ForwardTuning:
 
 def decode(spec: Spec) -> ForwardTuning:
     dim, item = max(spec.head_dim, spec.value_dim), ITEM_BYTES[spec.kv_dtype]
-    order = PAIRED if spec.variant else OVERLAPPED
     if spec.values_in_keys:
-        return _latent(spec, order)
+        return _latent(spec, PAIRED if spec.variant else OVERLAPPED)
     tile_k = 128 if dim * item <= 128 else 64
     tuning = ForwardTuning(
-        64, tile_k, order, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=56, wideners=2
+        64, tile_k, PAIRED, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=56, wideners=2
     )
     if dim * item < 128:  # heads share lines of L2, and a block that runs far ahead has them fetched twice
         return tuning

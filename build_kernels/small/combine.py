@@ -1,9 +1,13 @@
-"""Joins the pieces of split attention. A warp takes 128 columns of one row of one cut."""
+"""Joins the pieces of split attention. A warp takes 128 columns of one row of one cut.
+
+Each lane finds one piece's share of all that has come so far, and then the whole warp mixes the pieces in, in turn.
+The kernel is kept small: in the instruction cache and in an SM's registers, it has to fit beside a decode kernel.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,18 +16,21 @@ from cutlass import Float32, Int32, Int64
 from build_kernels.attention.joins import Mass, mix
 from build_kernels.attention.results import Cut, Results
 from build_kernels.attention.softmax import LOWEST
-from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, fold, log2, pack, reciprocal
-from build_kernels.device.memory import element, load, load_words, store
+from build_kernels.device.arithmetic import LN_2, divide, exp, fma, fmax, log2, pack, reciprocal
+from build_kernels.device.memory import element, load_if, load_words, store
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import (
     WARP,
+    across,
     admit_next_launch,
     block_index,
     follow_previous_launch,
+    from_lane,
     lane_index,
+    running,
     thread_index,
 )
-from build_kernels.device.tracing import Registers, Value, Variable, ceil_div, either, loop, minimum, when, where
+from build_kernels.device.tracing import Registers, Variable, ceil_div, either, loop, minimum, when, where
 from build_kernels.limits import NoTuning
 from fmha_runtime.packs.convention import CUT_BYTES
 from fmha_runtime.packs.manifest import Spec
@@ -34,55 +41,29 @@ BATCH = 16
 """Pieces whose loads are in flight together."""
 
 
-@dataclass(frozen=True)
-class Part:
-    """A row's attention over some of its keys."""
+class Shares:
+    """Takes a batch of pieces, one in each lane, and leaves each lane its piece's share."""
 
-    lse: Float32
-    values: Sequence[Float32]
-    excess: Value = 1.0
+    def __init__(self) -> None:
+        self.own, self.lse = Variable(0.0), Variable(-math.inf)
+        self._reference, self._sum = Variable(-math.inf), Variable(0.0)
 
+    def all_at_once(self, piece: Mass) -> None:
+        top = fmax(fmax(across(WARP, fmax, piece.lse), self._reference.value), LOWEST)
+        weight = exp(piece.lse - top) * piece.excess
+        so_far = fma(exp(self._reference.value - top), self._sum.value, running(operator.add, weight))
+        self.own.value = where(so_far == 0.0, 0.0, weight * reciprocal(so_far))
+        self._reference.value, self._sum.value = top, from_lane(so_far, WARP - 1)
+        self.lse.value = fma(log2(self._sum.value), LN_2, top)
 
-class Merger:
-    """A running softmax over partial results, whose scores are their log-sum-exps."""
-
-    def __init__(self, columns: int) -> None:
-        self._top, self._total, self._values = Variable(LOWEST), Variable(0.0), Registers(columns)
-        self._values.assign([0.0] * columns)
-
-    def add(self, parts: Sequence[Part]) -> None:
-        """A part with no keys counts for nothing, whatever its values."""
-        top = fold(fmax, [self._top.value, *(part.lse for part in parts)])
-        kept = exp(self._top.value - top)
-        total, values = self._total.value * kept, [value * kept for value in self._values]
-        for part in parts:
-            weight, is_empty = exp(part.lse - top) * part.excess, part.lse == -math.inf
-            total += weight
-            values = [where(is_empty, a, fma(b, weight, a)) for a, b in zip(values, part.values, strict=True)]
-        self._top.value, self._total.value = top, total
-        self._values.assign(values)
-
-    def finish(self) -> tuple[list[Float32], Float32]:
-        total = self._total.value
-        factor = where(total == 0.0, 0.0, reciprocal(total))
-        return [value * factor for value in self._values], fma(log2(total), LN_2, self._top.value)
-
-
-class InOrder:
-    """Joins parts one at a time, to the bit as a block that carries its results does."""
-
-    def __init__(self, columns: int) -> None:
-        self._lse, self._excess, self._values = Variable(-math.inf), Variable(0.0), Registers(columns)
-        self._values.assign([0.0] * columns)
-
-    def add(self, parts: Sequence[Part]) -> None:
-        for part in parts:
-            mass, share = Mass(self._lse.value, self._excess.value).join(Mass(part.lse, part.excess))
-            self._lse.value, self._excess.value = mass.lse, mass.excess
-            self._values.assign(mix(a, b, share) for a, b in zip(self._values, part.values, strict=True))
-
-    def finish(self) -> tuple[list[Float32], Float32]:
-        return list(self._values), self._lse.value
+    def in_order(self, piece: Mass, count: Int32) -> None:
+        """To the bit as a block that carries its results does."""
+        self.own.value = 0.0
+        for lane in loop(0, count):
+            later = Mass(from_lane(piece.lse, lane), from_lane(piece.excess, lane))
+            mass, share = Mass(self.lse.value, self._sum.value).join(later)
+            self.lse.value, self._sum.value = mass.lse, mass.excess
+            self.own.value = where(lane_index() == lane, share, self.own.value)
 
 
 @dataclass(frozen=True)
@@ -98,8 +79,6 @@ class CombineArguments:
 class Kernel:
     Arguments = CombineArguments
     threads, cluster, shared_bytes = WARPS * WARP, 1, 0
-    blocks_per_sm = 4
-    """Leaves a block so few registers that it can start beside one of decode's, and so admit the launch after."""
     tile_q, tile_k = WARPS, WARP * LANE_COLUMNS
 
     def __init__(self, spec: Spec, tuning: NoTuning) -> None:
@@ -108,45 +87,37 @@ class Kernel:
 
     def run(self, arguments: CombineArguments) -> None:
         results, per_cut = arguments.results, arguments.blocks_per_cut
-        spans = ceil_div(results.value_dim, self.tile_k)
+        spans, (index, block) = ceil_div(results.value_dim, self.tile_k), divide(block_index(), per_cut)
         admit_next_launch()  # the launch before is ours, and has waited for all that came earlier
         follow_previous_launch()
-        cut = Cut.read(element(results.partials.cuts, block_index() // per_cut, CUT_BYTES))
+        cut = Cut.read(element(results.partials.cuts, index, CUT_BYTES))
         warps = where(cut.pieces > 0, cut.tokens * arguments.heads * spans, 0)
-        for warp in loop(block_index() % per_cut * WARPS + (thread_index() >> 5), warps, per_cut * WARPS):
-            row, column = warp // spans, warp % spans * self.tile_k + lane_index() * LANE_COLUMNS
-            with when((column < results.value_dim) & (row % arguments.heads >= cut.skipped_heads)):
-                combine = partial(self._combine, results, cut, row // arguments.heads, row % arguments.heads, column)
-                exactly, roughly = (partial(combine, Merger, has_excesses=each) for each in (True, False))
-                with_excesses = partial(
-                    either, arguments.in_order == 0, exactly, partial(combine, InOrder, has_excesses=True)
-                )
-                either((results.partials.excesses == 0) & (arguments.in_order == 0), roughly, with_excesses)
+        for warp in loop(block * WARPS + (thread_index() >> 5), warps, per_cut * WARPS):
+            row, span = divide(warp, spans)
+            token, head = divide(row, arguments.heads)
+            with when(head >= cut.skipped_heads):
+                self._combine(arguments, cut, token, head, span * self.tile_k + lane_index() * LANE_COLUMNS)
 
-    def _combine(
-        self,
-        results: Results,
-        cut: Cut,
-        token: Int32,
-        head: Int32,
-        column: Int32,
-        kind: type[Merger | InOrder],
-        *,
-        has_excesses: bool,
-    ) -> None:
-        partials, merger = results.partials, kind(LANE_COLUMNS)
+    def _combine(self, arguments: CombineArguments, cut: Cut, token: Int32, head: Int32, column: Int32) -> None:
+        results, partials, shares = arguments.results, arguments.results.partials, Shares()
+        values, has_column = Registers(LANE_COLUMNS), column < results.value_dim
+        values.assign([0.0] * LANE_COLUMNS)
         for first in loop(0, cut.pieces, BATCH):
-            parts = []
-            for i in range(BATCH):
-                piece = minimum(first + i, cut.pieces - 1)
-                row = where(piece == 0, cut.first, cut.second + (piece - 1) * partials.piece_rows)
-                row += token * partials.token_rows + head
-                lse = where(first + i < cut.pieces, load(element(partials.lses, row), Float32), -math.inf)
-                excess = load(element(partials.excesses, row), Float32) if has_excesses else 1.0
-                address = element(partials.values, row, 4 * results.value_dim) + Int64(4 * column)
-                parts.append(Part(lse, load_words(address, LANE_COLUMNS, Float32), excess))
-            merger.add(parts)
-        values, lse = merger.finish()
+            count, piece = minimum(cut.pieces - first, BATCH), first + lane_index()
+            row = where(piece == 0, cut.first, cut.second + (piece - 1) * partials.piece_rows)
+            row, is_real = row + token * partials.token_rows + head, lane_index() < count
+            lse = load_if(is_real, element(partials.lses, row), -math.inf)
+            mass = Mass(lse, load_if(is_real & (partials.excesses != 0), element(partials.excesses, row), 1.0))
+            parts = [Registers(LANE_COLUMNS) for _ in range(BATCH)]
+            for lane, part in enumerate(parts):
+                address = element(partials.values + Int64(4 * column), from_lane(row, lane), 4 * results.value_dim)
+                part.assign([0.0] * LANE_COLUMNS)
+                with when(has_column & (lane < count)):
+                    part.assign(load_words(address, LANE_COLUMNS, Float32))
+            either(arguments.in_order == 0, partial(shares.all_at_once, mass), partial(shares.in_order, mass, count))
+            for lane, part in enumerate(parts):
+                share = from_lane(shares.own.value, lane)
+                values.assign(mix(*pair, share) for pair in zip(values, part, strict=True))
         place = cut.batch, cut.row + token, cut.head + head
-        store(results.out.at(*place) + Int64(2 * column), pack(values, self.dtype))
-        store(results.lse.at(*place), [lse], only_if=(results.lse.address != 0) & (column == 0))
+        store(results.out.at(*place) + Int64(2 * column), pack(list(values), self.dtype), only_if=has_column)
+        store(results.lse.at(*place), [shares.lse.value], only_if=(results.lse.address != 0) & (column == 0))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, make_dataclass
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from build_kernels.device.arithmetic import pack, unpack
+from build_kernels.attention.softmax import LOWEST
+from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, log2, pack, reciprocal, unpack
 from build_kernels.device.memory import Array, load, load_words, store
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import block_index, follow_previous_launch, thread_index
-from build_kernels.device.tracing import Pointer, Registers, either, when
+from build_kernels.device.tracing import Pointer, Registers, Variable, either, when, where
 from build_kernels.limits import NoTuning
-from build_kernels.small.combine import Merger, Part
 from fmha_runtime.packs.manifest import Spec
 
 THREADS = 256
@@ -22,6 +24,27 @@ PARTS = 8
 
 Place = tuple[Int32, Int32, Int32]
 """Batch, row and head."""
+
+
+class Merger:
+    """A running softmax over partial results, whose scores are their log-sum-exps."""
+
+    def __init__(self, columns: int) -> None:
+        self._top, self._total, self._values = Variable(LOWEST), Variable(0.0), Registers(columns)
+        self._values.assign([0.0] * columns)
+
+    def add(self, lse: Float32, values: Sequence[Float32]) -> None:
+        """A part with no keys counts for nothing, whatever its values."""
+        top = fmax(self._top.value, lse)
+        kept, weight = exp(self._top.value - top), exp(lse - top)
+        pairs = zip((value * kept for value in self._values), values, strict=True)
+        self._values.assign(where(lse == -math.inf, a, fma(b, weight, a)) for a, b in pairs)
+        self._top.value, self._total.value = top, fma(self._total.value, kept, weight)
+
+    def finish(self) -> tuple[list[Float32], Float32]:
+        total = self._total.value
+        factor = where(total == 0.0, 0.0, reciprocal(total))
+        return [value * factor for value in self._values], fma(log2(total), LN_2, self._top.value)
 
 
 @dataclass(frozen=True)
@@ -93,7 +116,7 @@ class Kernel:
         for index, field in enumerate(fields(Parts)):
             part = getattr(arguments.parts, field.name)
             with when(index < arguments.count):
-                merger.add([Part(load(part.lse.at(*place), Float32), part.read(place, column, self.dtype))])
+                merger.add(load(part.lse.at(*place), Float32), part.read(place, column, self.dtype))
         values, lse = merger.finish()
         arguments.merged.write(place, column, self.dtype, values)
         store(arguments.merged.lse.at(*place), [lse], only_if=column == 0)

@@ -10,8 +10,8 @@ from .errors import require
 from .shared import CHUNK, chunk_set
 
 
-@instruction(r"cp\.async\.cg\.shared\.global(?:\.L2::128B)?")
-def _copy(warp, near, far, size, is_blank):
+@instruction(r"cp\.async\.cg\.shared\.global(?:\.L2::cache_hint)?(?:\.L2::128B)?")
+def _copy(warp, near, far, size, is_blank, policy=None):
     shared, is_read = warp.block.shared, ~warp[is_blank]
     targets, sources = warp[near] + near.offset, warp[far][is_read] + far.offset
     require(warp.uniform(size) == CHUNK, "the size must be 16")
