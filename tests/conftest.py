@@ -15,10 +15,12 @@ from hypothesis import HealthCheck, settings
 from fmha_runtime import DriverError
 from fmha_runtime.gpu import driver
 from fmha_runtime.packs.manifest import Kernel
+from fmha_runtime.recipes import dealing
 from tests.interpreter.driver import Driver
 from tests.kernels import variants
 
 gc.set_threshold(50_000, 20, 20)  # decoded kernels and the frameworks are millions of objects to look through
+dealing.SHORT_RUN = dealing.LEAST_SHARE  # so that cases which are quick to check are cut as long ones are
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -6,6 +6,8 @@ must. The blocks of a team read the same keys at the same time, for different he
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from cutlass import Boolean, Int32
 
 from build_kernels.attention.results import Cut
@@ -17,6 +19,33 @@ from build_kernels.device.tracing import Variable, maximum, minimum, repeat, whe
 
 SPARE_SHARE = 24
 """A share may be one part in this many larger than need be. Memory is as busy with a few blocks idle."""
+
+MOST_PARTED = 1 << 22
+"""A total below this, times the number of teams, fits in 32 bits."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """Each `span` of the work is shared by so many `teams`. Every team pays for its first start alike."""
+
+    span: Int32
+    teams: Int32
+
+    @classmethod
+    def shared(cls, total: Int32, teams: Int32, units: Int32, least_share: Int32) -> Line:
+        """If the units are equal, and few teams are then left idle, each team gets whole units or a part of one."""
+        share = maximum(divide_up(maximum(total - START_COST, 0), teams), least_share)
+        (mean, uneven), (each, idle) = divide(total, units), divide(teams, units)
+        whole = divide_up(share, maximum(mean, 1)) * maximum(mean, 1)
+        share = where(whole - share <= share // SPARE_SHARE, whole, share)
+        in_parts = (uneven == 0) & (idle * SPARE_SHARE <= teams) & (mean >= each * least_share) & (total < MOST_PARTED)
+        return cls(where(in_parts, mean, share), where(in_parts, each, 1))
+
+    def start(self, team: Int32) -> Int32:
+        return START_COST + divide(team * self.span, self.teams)[0]
+
+    def team_at(self, position: Int32) -> Int32:
+        return divide((position - START_COST + 1) * self.teams - 1, self.span)[0]
 
 
 def by_guessed_shares(units: Units) -> None:
@@ -47,12 +76,8 @@ def by_shares(units: Units, snapshot: Snapshot | None = None) -> None:
 
     walk = Walk(sequences.count, cost)
     total = walk.total()
-    share = maximum(divide_up(maximum(total - START_COST, 0), teams), arguments.order.least_share)
-    mean = maximum(divide(total, arguments.sequences.batch * crews)[0], 1)
-    even = divide_up(share, mean) * mean  # cuts nothing if all lengths are equal
-    share = where(even - share <= share // SPARE_SHARE, even, share)
-    position = Variable(START_COST + own_team * share)  # every team pays for its first start alike
-    limit = minimum(position.value + share, total)
+    line = Line.shared(total, teams, arguments.sequences.batch * crews, arguments.order.least_share)
+    position, limit = Variable(line.start(own_team)), minimum(line.start(own_team + 1), total)
     uncut = Variable(True)
     walk.skip_to(position.value)
     with repeat(lambda: position.value < limit):
@@ -71,9 +96,8 @@ def by_shares(units: Units, snapshot: Snapshot | None = None) -> None:
         with when((begin < end) & current):
             units.put(unit, keys, begin, end, where(end - begin < keys.tiles, slot * rows, -1))
             with when((begin == 0) & (end < keys.tiles)):
-                units.record(
-                    block, unit.cut(1 + divide_up(keys.tiles - end, share), slot * rows, (block + team) * rows)
-                )
+                pieces = 1 + line.team_at(origin + keys.tiles - 1) - own_team
+                units.record(block, unit.cut(pieces, slot * rows, (block + team) * rows))
                 uncut.value = False
         position.value = where(current, origin + keys.tiles, limit)
     with when(uncut.value & is_current()):

@@ -38,6 +38,8 @@ def audit(kernel: Kernel, image: bytes, ptx: str) -> list[Finding]:
         findings.append(Finding("threads", f"the cubin needs {contents.threads}, the manifest says {kernel.threads}"))
     if shared > _SM_BYTES:
         findings.append(Finding("shared-memory", f"{shared} bytes with the static part, and {_SM_BYTES} fit"))
+    if contents.illegal_copies:
+        findings.append(Finding("illegal-copy", "a cp.async has a cache policy, and a uniform part in its target"))
     return findings + _slowdowns(contents, ptx)
 
 

@@ -13,6 +13,7 @@ _REQUIRED_THREADS, _FRAME_SIZE, _STACK_SIZE, _PARAMETER, _REGISTERS = 0x10, 0x11
 _WARPGROUP_MMA = (0x1F0, 0x1F3)  # HGMMA (16-bit) and QGMMA (fp8), in the low nine bits of an instruction
 _WARPGROUP_SYNC, _WAITS = 0x1C5, 1 << 47  # WARPGROUP.ARRIVE, or with that bit WARPGROUP.DEPBAR
 _SET_MAX_REGISTERS = 0x1C8
+_COPY_TO_UNIFORM = 0xDAE  # LDGSTS with one field for both a uniform offset and a descriptor, in the low twelve bits
 _NO_SCOREBOARD = 7  # in bits 84 to 86 of a warpgroup MMA; the last of a group has 0 there, shown as `gsb0`
 
 
@@ -32,6 +33,8 @@ class Contents:
     wgmma_waits: int
     register_handovers: int
     """`setmaxnreg` instructions."""
+    illegal_copies: int
+    """`cp.async` instructions that a card refuses to run."""
 
 
 def read(image: bytes, symbol: str) -> Contents:
@@ -58,6 +61,7 @@ def read(image: bytes, symbol: str) -> Contents:
         chained_wgmmas=scoreboards.count(_NO_SCOREBOARD),
         wgmma_waits=sum(op == _WARPGROUP_SYNC and bool(low & _WAITS) for op, low, _ in instructions),
         register_handovers=sum(op == _SET_MAX_REGISTERS for op, _, _ in instructions),
+        illegal_copies=sum(low & 0xFFF == _COPY_TO_UNIFORM for _, low, _ in instructions),
     )
 
 

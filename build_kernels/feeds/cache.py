@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,7 +15,7 @@ from build_kernels.device.pipeline import Cursor, Ring, Signal
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import Registers, Value, either, loop, minimum
+from build_kernels.device.tracing import Registers, Value, Variable, either, loop, minimum, repeat
 from build_kernels.feeds.boxes import Boxes
 from build_kernels.feeds.rows import Gatherer, Gathering, RowSource
 
@@ -67,22 +68,30 @@ class CacheLoader:
         either(gathering.is_on != 0, by_rows, in_boxes)
 
     def _each_tile(self, queue: Queue, fetcher: Boxes | Gatherer) -> None:
-        """A tile's pages are looked up while the tile before is fetched, if there are registers to hold them."""
-        cursor, is_early = Cursor(self.ring), fetcher.lookups <= self._spare_registers
-        for slot, tiles in queue.slots():
-            work, ahead = Work.read(slot), Registers(fetcher.lookups, Int32)
-            if is_early:
-                ahead.assign(fetcher.look_up(work, self._first_key(work, 0)))
-            for index in loop(0, tiles):
+        cursor = Cursor(self.ring)
+        walk = self._looking_ahead if fetcher.lookups <= self._spare_registers else self._frugally
+        for slot, _ in queue.slots():
+            for work, index, pages in walk(fetcher, slot):
                 if self._leads:
-                    queue.report_progress(index, tiles)
-                if is_early:
-                    pages = list(ahead)
-                    ahead.assign(fetcher.look_up(work, self._first_key(work, minimum(index + 1, tiles - 1))))
-                else:
-                    work = Work.read(slot)  # or it would be held in registers too
-                    pages = fetcher.look_up(work, self._first_key(work, index))
+                    queue.report_progress(index, work.tiles)
                 fetcher.fetch(cursor, slot, work, self._first_key(work, index), pages)
+
+    def _looking_ahead(self, fetcher: Boxes | Gatherer, slot: Int32) -> Iterator[tuple[Work, Int32, list[Int32]]]:
+        """Looks each tile's pages up while the tile before is fetched."""
+        work, ahead = Work.read(slot), Registers(fetcher.lookups, Int32)
+        ahead.assign(fetcher.look_up(work, self._first_key(work, 0)))
+        for index in loop(0, work.tiles):
+            pages = list(ahead)
+            ahead.assign(fetcher.look_up(work, self._first_key(work, minimum(index + 1, work.tiles - 1))))
+            yield work, index, pages
+
+    def _frugally(self, fetcher: Boxes | Gatherer, slot: Int32) -> Iterator[tuple[Work, Int32, list[Int32]]]:
+        """Holds nothing in registers from one tile to the next, but its index."""
+        index = Variable(0)
+        with repeat(lambda: index.value < Work.read(slot).tiles):
+            work = Work.read(slot)
+            yield work, index.value, fetcher.look_up(work, self._first_key(work, index.value))
+            index.value += 1
 
     def _first_key(self, work: Work, index: Value) -> Int32:
         return work.first_key + tile_at(index, work.pivot, work.tiles) * self.tile.rows

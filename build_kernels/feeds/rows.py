@@ -18,8 +18,8 @@ from build_kernels.attention.work import Work
 from build_kernels.device.memory import Array, copy_chunk
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.shared import LINE, Tile
-from build_kernels.device.threads import WARP, address_from_lane, lane_index, votes
-from build_kernels.device.tracing import Pointer, Registers, either, where
+from build_kernels.device.threads import WARP, address_from_lane, from_lane, lane_index, votes
+from build_kernels.device.tracing import Pointer, Registers, either, pinned, where
 from build_kernels.feeds.pages import is_stray, is_used, look_up, mark_corrupt
 from fmha_runtime.dtypes import ITEM_BYTES
 
@@ -94,12 +94,15 @@ class Gatherer:
 
     def _copy(self, tile: Tile, first: int, address: Pointer, exists: Boolean) -> None:
         """Copies the lanes' rows to those of the tile from `first` on."""
-        own_row, chunk = lane_index() >> 3, lane_index() & (LINE_LANES - 1)
+        (lane,) = pinned([lane_index()])  # or what follows from it would take registers all along
+        own_row, chunk = lane >> 3, lane & (LINE_LANES - 1)
         existing = votes(exists) >> own_row
         width = self._source.row_bytes - self._first_byte - chunk * CHUNK
+        # The shuffle hides that a part of the sum is uniform, of which the assembler makes an illegal instruction.
+        first_target = from_lane(tile.chunk(own_row, chunk), lane)
         for row in range(0, min(WARP, tile.rows - first), ROWS_AT_ONCE):
             source = address_from_lane(address, row + own_row) + Int64(chunk * CHUNK)
-            target = tile.chunk(row % 8 + own_row, chunk) + (first + row // 8 * 8) * LINE
+            target = (first_target ^ row % 8 * CHUNK) + (first + row) * LINE  # as the swizzle has it
             for panel in range(tile.panels):
                 is_blank = (existing & (1 << row) == 0) | (width <= panel * LINE)
                 copy_chunk(target + panel * tile.panel_bytes, source + panel * LINE, is_blank, self._cache.policy)

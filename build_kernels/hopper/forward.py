@@ -23,7 +23,8 @@ from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import loop, when
 from build_kernels.feeds.boxes import prefetch
-from build_kernels.feeds.widen import Widener
+from build_kernels.feeds.rows import Gathering
+from build_kernels.feeds.widen import Passer, Widener
 from build_kernels.hopper.buffers import Buffers, HopperArguments, LatentArguments, picks_of
 from build_kernels.hopper.follower import follow
 from build_kernels.hopper.group import Group
@@ -44,8 +45,7 @@ class Kernel:
         self.buffers = buffers = Buffers(spec, tuning)
         self.tile_q, self.tile_k = tuning.tile_q, tuning.tile_k
         self.threads, self.shared_bytes = buffers.threads, buffers.memory.bytes
-        is_brief = spec.kind == "decode" and not (spec.values_in_keys or spec.variant)
-        self.always_zero = FOR_LONG_QUERIES if is_brief else ()
+        self.always_zero = FOR_LONG_QUERIES if spec.kind == "decode" and not spec.variant else ()
         queries = buffers.q_loader.tile
         self.tiles = {"q": queries, "q_rope": queries, "k": buffers.k_loader.tile, "v": buffers.v_loader.tile}
 
@@ -63,7 +63,10 @@ class Kernel:
         ]
         roles = [Role.of_warps(feeders, tuning.helper_registers)]
         teams = tuning.widening_groups(self.spec)
-        roles += [Role(partial(self._widen, buffers.wideners[i::teams]), tuning.helper_registers) for i in range(teams)]
+        roles += [
+            Role(partial(self._widen, buffers.wideners[i::teams], gathering), tuning.helper_registers)
+            for i in range(teams)
+        ]
         if buffers.relay:
             roles.append(Role(lambda _: follow(buffers, arguments), FOLLOWER_REGISTERS))
         run_roles(roles, lambda group: Group(buffers, arguments, custom, group).run(), buffers.groups)
@@ -79,8 +82,8 @@ class Kernel:
         with when(arguments.gathering.is_on == 0):
             prefetch([(loader.boxes(source), loader.tile) for loader, source in loaders], arguments.cache, work)
 
-    def _widen(self, wideners: Sequence[Widener], _warp: Int32) -> None:
-        steps = [widener.stepper(self.tuning.helper_registers) for widener in wideners]
+    def _widen(self, wideners: Sequence[Widener | Passer], gathering: Gathering, _warp: Int32) -> None:
+        steps = [widener.stepper(self.tuning.helper_registers, gathering.is_on != 0) for widener in wideners]
         for _, tiles in self.buffers.queue:
             for _ in loop(0, tiles):
                 for step in steps:

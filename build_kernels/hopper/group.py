@@ -66,6 +66,8 @@ class Group:
             self.keep_weights()
         with repeat(lambda: tiles.value > 0):
             self.later_steps(tiles.value)
+            if self.q_ring.ring.stages > 1:
+                self.q_ring.latest.free.arrive()
             finish = partial(self.finish, self.queue.latest, tiles.value > 1)
             tiles.value = self.buffers.queue.take(self.queue)
             either(tiles.value > 0, partial(finish, more=True), partial(finish, more=False))
@@ -137,7 +139,8 @@ class Group:
         self.scorer.fetch(self.work, tile)
         wgmma.wait(self.scores, later=later)
         self.keys.release()
-        self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
+        if self.q_ring.ring.stages == 1:  # the next queries are waiting for this very stage
+            self.q_ring.latest.free.arrive(only_if=self.tiles.value == tile + 1)
         self.scorer.apply(self.work, tile)
 
     def first_softmax(self, later: int) -> None:

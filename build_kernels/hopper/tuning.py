@@ -70,7 +70,10 @@ class ForwardTuning:
         require(spec.kv_dtype in (spec.dtype, FP8), "keys and values have the queries' type, or are float8_e4m3fn")
         dims = spec.head_dim, spec.value_dim
         if dims == MLA_DIMS:
-            require(spec.kind == "decode" and spec.dtype != FP8, "head dims 576/512 are for decode with 16-bit queries")
+            require(spec.dtype != FP8, "head dims 576/512 are for 16-bit queries")
+            require(
+                spec.kind == "decode" or not spec.variant, "at head dims 576/512, decode takes all of a variant's calls"
+            )
             require(self.tile_q == 64, "at head dims 576/512, tile_q is 64")
         else:
             require_head_dims(spec)
@@ -109,6 +112,8 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
 
 def prefill(spec: Spec) -> ForwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
+    if spec.values_in_keys:
+        return _latent(spec, OVERLAPPED)
     if spec.kv_dtype == FP8:
         return _over_fp8(spec, dim)
     if spec.variant:  # leaves registers for the variant's own work
@@ -121,16 +126,17 @@ def prefill(spec: Spec) -> ForwardTuning:
 
 
 def _latent(spec: Spec, order: str) -> ForwardTuning:
-    """The queries take a third of shared memory, so L2 has to hold what is on its way."""
+    """The queries take a third of shared memory, so L2 has to hold what is on its way to several blocks."""
+    order, prefetches = PAIRED if spec.variant else order, int(spec.kind == "forward")
     if spec.kv_dtype == FP8:
-        return ForwardTuning(64, 32, order, wide_stages=3, helper_registers=48, prefetchers=2)
-    return ForwardTuning(64, 64, order, helper_registers=56, prefetchers=1)
+        return ForwardTuning(64, 32, order, wide_stages=3, helper_registers=48, prefetchers=2 * prefetches)
+    return ForwardTuning(64, 64, order, helper_registers=56, prefetchers=prefetches)
 
 
 def decode(spec: Spec) -> ForwardTuning:
     dim, item = max(spec.head_dim, spec.value_dim), ITEM_BYTES[spec.kv_dtype]
     if spec.values_in_keys:
-        return _latent(spec, PAIRED if spec.variant else OVERLAPPED)
+        return _latent(spec, EAGER)
     tile_k = 128 if dim * item <= 128 else 64
     tuning = ForwardTuning(
         64, tile_k, PAIRED, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=56, wideners=2

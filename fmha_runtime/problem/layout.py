@@ -25,6 +25,10 @@ class Layout:
             strides = row_major(shape)
         return cls(tuple(shape), tuple(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)), dtype)
 
+    def swapped(self, a: int, b: int) -> Layout:
+        axes = [{a: b, b: a}.get(axis, axis) for axis in range(len(self.shape))]
+        return Layout.of([self.shape[i] for i in axes], self.dtype, [self.strides[i] for i in axes])
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

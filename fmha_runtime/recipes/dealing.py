@@ -18,6 +18,9 @@ from fmha_runtime.recipes.tiling import Tiling
 LEAST_SHARE = 3
 """Tiles of keys below which one more piece costs more to combine than it saves."""
 
+SHORT_RUN = 8
+"""So few tiles of keys are never cut. A second launch would cost the host more than it could save the GPU."""
+
 GOOD_PIECE, MOST_ROUNDS = 16, 4
 """Balancing tickets: pieces of so many tiles cost little to combine, and so many for each block leave a short tail."""
 
@@ -107,7 +110,7 @@ def is_self_attention(problem: Problem) -> bool:
 def _could_be_lopsided(tiling: Tiling, sms: int) -> bool:
     """Whether cutting tiles of queries along their keys could end the launch much sooner."""
     problem = tiling.problem
-    if tiling.key_tiles <= LEAST_SHARE:
+    if tiling.key_tiles <= SHORT_RUN:
         return False
     if (
         tiling.most_units * (problem.most_seen_keys // tiling.kernel.tile_k + 2) >= LIMIT
@@ -116,9 +119,19 @@ def _could_be_lopsided(tiling: Tiling, sms: int) -> bool:
     if not has_key_lengths(problem):
         is_flat = tiling.query_tiles == 1
         return 10 * tiling.units < 9 * round_up(tiling.units, sms) if is_flat else _leaves_half_idle(tiling, sms)
-    if tiling.query_tiles > 1 and (is_self_attention(problem) or tiling.key_tiles < 2 * LEAST_SHARE):
+    if tiling.query_tiles > 1 and is_self_attention(problem):
         return False
-    return 4 * tiling.key_tiles * sms > problem.batch * tiling.slabs  # or else the longest is lost among the many
+    return 8 * tiling.key_tiles * sms > _least_work(tiling)  # or else the longest is lost among the many
+
+
+def _least_work(tiling: Tiling) -> int:
+    """In tiles of keys. A start costs as much as one, and a causal sequence has a key for each of its queries."""
+    problem = tiling.problem
+    if tiling.query_tiles == 1 or problem.settings["window"] != (None, 0) or problem.has("key_indices"):
+        return 2 * problem.batch * tiling.slabs
+    batch, rows = problem.operands["q"].shape[:2]
+    mean_tiles = batch * rows // problem.batch // (2 * tiling.kernel.tile_k)
+    return most(batch * rows // tiling.tokens * (1 + mean_tiles), 2 * problem.batch) * tiling.slabs
 
 
 def _leaves_half_idle(tiling: Tiling, sms: int) -> bool:

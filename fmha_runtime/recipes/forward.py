@@ -31,8 +31,8 @@ DECODE_ROWS = 64
 
 ANY_LENGTH = (1 << 31) - 1
 _COUNTER_BYTES = 128
-_COMBINE_BLOCKS = 16
-"""As many as an SM holds at once."""
+_COMBINE_BLOCKS = 8
+"""For each SM: twice what it holds at once, since about half of the records of cuts go unused."""
 _EXCESSES = "partials.excesses"
 """Stretches are joined with them. Otherwise only a variant makes scores so large that pieces need them."""
 
@@ -47,10 +47,11 @@ def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     def tiling(kind: str, longest: int, shortest: int = 0) -> Tiling:
         return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), shortest, longest)
 
-    longest, short, settings = problem.max_len_q, max(DECODE_ROWS // problem.group, 1), problem.settings
-    decodes = not settings["batch_invariant"] and settings["variant"] is None and card.arch == "sm_90a"
+    longest, settings, is_latent = problem.max_len_q, problem.settings, problem.values_in_keys
+    short = max(DECODE_ROWS // problem.group, int(not is_latent))
+    decodes = short and not settings["batch_invariant"] and settings["variant"] is None and card.arch == "sm_90a"
     is_widened = problem.operands["q"].dtype != problem.operands["k"].dtype
-    has_decode_alone = problem.values_in_keys or (is_widened and settings["variant"] is not None)
+    has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None
     if has_decode_alone or (decodes and longest <= short):
         return _recipe(tiling("decode", longest), card, catalog)
     prefill = tiling("forward", longest)

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fmha_runtime.api import forward
+from fmha_runtime.api.calls import execute
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch import operators, passes
 
@@ -36,6 +37,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     else:
         return forward.attention(q, k, v, **options)
     return (out, lse) if options.get("return_lse") else out
+
+
+def attention_by_head(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    """For adapters whose inputs are (batch, heads, seq, dim). The output is (batch, seq, heads, dim)."""
+    is_plain = not (is_grad_enabled() or forward_ad._current_level >= 0 or _is_any_autocast_enabled())
+    if is_plain and not is_traced(q, k, v) and "deterministic" not in options:
+        return execute(forward.FORWARD_BY_HEAD, {"q": q, "k": k, "v": v, **options})["out"]
+    return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
 
 
 def is_traced(q: Tensor, k: Tensor, v: Tensor) -> Any:

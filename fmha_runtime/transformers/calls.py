@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fmha_runtime.torch import attention
+from fmha_runtime.torch import attention, attention_by_head
 
 Options = dict[str, Any]
 """Keywords of `attention`. Each costs host time, so only those that are set are there."""
@@ -43,7 +43,7 @@ class Dense:
     options: Options
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Any:
-        return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **self.options, **layer)
+        return attention_by_head(query, key, value, self.options | layer)
 
 
 @dataclass

@@ -107,6 +107,7 @@ def test_a_sound_kernel_passes(sound):
         chained_wgmmas=7,
         wgmma_waits=1,
         register_handovers=2,
+        illegal_copies=0,
     )
 
 
