@@ -55,6 +55,9 @@ class PicksOrMask(Change):
     def begin(self, work: Work) -> None:
         self._mask.begin(work)
 
+    def decide(self, start: Value) -> None:
+        self._mask.decide(start)
+
     def fetch(self, work: Callable[[], Work], start: Value) -> None:
         self._listed.assign([NO_KEY] * len(self._listed))
         with when(self._picks.are_given):

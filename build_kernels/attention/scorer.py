@@ -60,6 +60,11 @@ class Scorer:
             change.begin(work)
         return Float32(LOG2_E) if self._scales else fmax(absolute(work.scale) * LOG2_E, SMALLEST_SCALE)
 
+    def decide(self, step: Value) -> None:
+        """Call before `fetch`, and if possible before the product."""
+        for change in self._changes:
+            change.decide(self._start(step))
+
     def fetch(self, work: Callable[[], Work], step: Value) -> None:
         """Call before waiting for the scores."""
         for change in self._changes:

@@ -14,7 +14,7 @@ from build_kernels.device.arithmetic import absolute, fma, reciprocal, tanh
 from build_kernels.device.fragments import Columns
 from build_kernels.device.memory import Table
 from build_kernels.device.threads import uniform
-from build_kernels.device.tracing import Registers, Value, Variable, either, when, where
+from build_kernels.device.tracing import Registers, Value, Variable, either, pinned, when, where
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ class Change:
 
     def begin(self, work: Work) -> None:
         """Prepares for new work."""
+
+    def decide(self, start: Value) -> None:
+        """Settles branches before the product starts, so that no time passes over them once the scores are ready."""
 
     def fetch(self, work: Callable[[], Work], start: Value) -> None:
         """Starts loads, before the scores are ready."""
@@ -98,7 +101,7 @@ class Mask(Change):
         self._held, self._window, self._tile_k = held, window, tile_k
         self._first_token = group * packing.group_tokens
         self._last_token = self._first_token + packing.group_tokens - 1
-        self._open_from, self._open_to = Variable(0), Variable(0)
+        self._open_from, self._open_to, self._is_needed = Variable(0), Variable(0), Variable(False)
 
     def begin(self, work: Work) -> None:
         first = self._window.first(work.diagonal + self._last_token)
@@ -106,8 +109,11 @@ class Mask(Change):
         self._open_from.value = uniform(first - work.first_key)
         self._open_to.value = uniform(end - work.first_key - self._tile_k)
 
+    def decide(self, start: Value) -> None:
+        (self._is_needed.value,) = pinned([(self._open_from.value > start) | (self._open_to.value < start)])
+
     def apply(self, work: Callable[[], Work], start: Value) -> None:
-        with when((self._open_from.value > start) | (self._open_to.value < start)):
+        with when(self._is_needed.value):
             self._hide(work(), start)
 
     def _hide(self, work: Work, start: Value) -> None:

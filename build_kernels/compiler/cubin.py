@@ -24,6 +24,7 @@ class Contents:
     parameter_sizes: tuple[int, ...]
     threads: int | None
     """The block size that the kernel insists on, if any."""
+    code_bytes: int
     registers: int
     stack_bytes: int
     static_shared_bytes: int
@@ -54,6 +55,7 @@ def read(image: bytes, symbol: str) -> Contents:
     return Contents(
         parameter_sizes=tuple(flags >> 18 for _, flags in sorted(values(_PARAMETER, "<4xH2xI"))),
         threads=next(map(math.prod, values(_REQUIRED_THREADS, "<3I")), None),
+        code_bytes=len(code),
         registers=max(values(_REGISTERS, "<4xI"))[0],
         stack_bytes=max(values(_FRAME_SIZE, "<4xI") + values(_STACK_SIZE, "<4xI"))[0],
         static_shared_bytes=sections.get(f".nv.shared.{symbol}", (b"", 0))[1],

@@ -33,7 +33,7 @@ class BoxedArguments(ForwardArguments):
 class Boxes:
     """Given a barrier on which it can be `delivered` a tile, it clears that tile's junk."""
 
-    lookups = 1
+    lookups, is_frugal = 1, False
 
     def __init__(
         self, tile: Tile, source: TensorMap, cache: Cache, delivered: Signal | None, *, checks: bool, prefetches: bool

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,9 +12,10 @@ from cutlass import Boolean, Int32
 from build_kernels.attention.arguments import Cache
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.work import Work, tile_at
-from build_kernels.device.pipeline import Cursor, Ring, Signal
+from build_kernels.device.pipeline import Cursor, Ring, Signal, Stage
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
+from build_kernels.device.threads import sync_warp
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import Registers, Value, Variable, either, loop, minimum, repeat
 from build_kernels.feeds.boxes import Boxes
@@ -49,7 +51,7 @@ class CacheLoader:
     ) -> None:
         self.tile, self._first_column, self._leads = tile, first_column, leads
         self._prefetches, self._spare_registers = prefetches, spare_registers
-        self.ring = Ring(memory, stages, tile.bytes, readers=readers)
+        self.ring = self.gathered_ring = Ring(memory, stages, tile.bytes, readers=readers)
         self._delivered = Signal(memory) if clears else None
 
     def boxes(self, source: TensorMap) -> TensorMap:
@@ -59,17 +61,19 @@ class CacheLoader:
         self, queue: Queue, cache: Cache, gathering: Gathering, boxes: TensorMap, rows: RowSource, picks: Picks | None
     ) -> None:
         def by_rows() -> None:
-            self._each_tile(queue, Gatherer(self.tile, rows, self._first_column, cache, picks, checks=self._leads))
+            gatherer = Gatherer(self.tile, rows, self._first_column, cache, picks, self._spare_registers, self._leads)
+            self._each_tile(queue, Cursor(self.gathered_ring), gatherer)
 
         def in_boxes() -> None:
             habits = {"checks": self._leads, "prefetches": self._prefetches}
-            self._each_tile(queue, Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits))
+            self._each_tile(
+                queue, Cursor(self.ring), Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits)
+            )
 
         either(gathering.is_on != 0, by_rows, in_boxes)
 
-    def _each_tile(self, queue: Queue, fetcher: Boxes | Gatherer) -> None:
-        cursor = Cursor(self.ring)
-        walk = self._looking_ahead if fetcher.lookups <= self._spare_registers else self._frugally
+    def _each_tile(self, queue: Queue, cursor: Cursor, fetcher: Boxes | Gatherer) -> None:
+        walk = self._frugally if fetcher.is_frugal else self._looking_ahead
         for slot, _ in queue.slots():
             for work, index, pages in walk(fetcher, slot):
                 if self._leads:
@@ -95,6 +99,26 @@ class CacheLoader:
 
     def _first_key(self, work: Work, index: Value) -> Int32:
         return work.first_key + tile_at(index, work.pivot, work.tiles) * self.tile.rows
+
+
+class Fencer:
+    """A spare warp that passes gathered tiles on, and so spares their readers the fence. Boxes go straight to those."""
+
+    def __init__(self, memory: SharedMemory, source: CacheLoader) -> None:
+        self.tile, self.ring = source.tile, source.ring
+        self._landing = source.gathered_ring = copy(source.ring)
+        self._landing.full = memory.barriers(self.ring.stages, 1)
+
+    def stepper(self) -> Callable[[], None]:
+        cursor = Cursor(self._landing)
+
+        def step() -> None:
+            stage = cursor.next_full()
+            publish_to_async_units()
+            sync_warp()
+            Stage(self.ring, stage.index).full.arrive()
+
+        return step
 
 
 class Reader:

@@ -43,12 +43,19 @@ class Gathering:
 
 class Gatherer:
     def __init__(
-        self, tile: Tile, source: RowSource, first_column: int, cache: Cache, picks: Picks | None, *, checks: bool
+        self,
+        tile: Tile,
+        source: RowSource,
+        first_column: int,
+        cache: Cache,
+        picks: Picks | None,
+        spare_registers: int,
+        checks: bool,
     ) -> None:
         self._tile, self._source, self._cache, self._picks, self._checks = tile, source, cache, picks, checks
         self._first_byte = first_column * ITEM_BYTES[tile.dtype]
         self._firsts = range(0, tile.rows, WARP)
-        self.lookups = len(self._firsts)
+        self.lookups, self.is_frugal = len(self._firsts), len(self._firsts) > spare_registers
 
     def look_up(self, work: Work, first_key: Int32) -> list[Int32]:
         cache = self._cache
@@ -94,7 +101,9 @@ class Gatherer:
 
     def _copy(self, tile: Tile, first: int, address: Pointer, exists: Boolean) -> None:
         """Copies the lanes' rows to those of the tile from `first` on."""
-        (lane,) = pinned([lane_index()])  # or what follows from it would take registers all along
+        lane = (
+            pinned([lane_index()])[0] if self.is_frugal else lane_index()
+        )  # or what follows from it is held all along
         own_row, chunk = lane >> 3, lane & (LINE_LANES - 1)
         existing = votes(exists) >> own_row
         width = self._source.row_bytes - self._first_byte - chunk * CHUNK

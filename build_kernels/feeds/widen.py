@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
 
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from build_kernels.device.memory import load_words, store
-from build_kernels.device.pipeline import Cursor, Ring, Stage
+from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import WARP, WARPGROUP, sync_warp, thread_index
 from build_kernels.device.tracing import ptx
@@ -22,7 +21,7 @@ class Widener:
         self.tile = replace(source.tile, dtype=dtype)
         self.ring = Ring(memory, stages, self.tile.bytes, readers=readers, writers=WARPGROUP // WARP)
 
-    def stepper(self, registers: int, is_gathered: Boolean) -> Callable[[], None]:
+    def stepper(self, registers: int) -> Callable[[], None]:
         """A function that passes on one tile each time it is called. More `registers` keep more loads in flight."""
         reader, writer = Cursor(self._source.ring), Cursor(self.ring)
 
@@ -33,25 +32,6 @@ class Widener:
             sync_warp()
             wide.full.arrive()
             narrow.free.arrive()
-
-        return step
-
-
-class Passer:
-    """Passes a cache on as it is, and so spares the warps that compute the fence which gathered rows need."""
-
-    def __init__(self, memory: SharedMemory, source: CacheLoader) -> None:
-        self._source, self.tile, self.ring = source, source.tile, copy(source.ring)
-        self.ring.full = memory.barriers(self.ring.stages, WARPGROUP // WARP)
-
-    def stepper(self, registers: int, is_gathered: Boolean) -> Callable[[], None]:
-        reader = Cursor(self._source.ring)
-
-        def step() -> None:
-            stage = reader.next_full()
-            publish_to_async_units(only_if=is_gathered)
-            sync_warp()
-            Stage(self.ring, stage.index).full.arrive()
 
         return step
 

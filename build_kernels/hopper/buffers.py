@@ -14,10 +14,10 @@ from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.threads import WARP, WARPGROUP
 from build_kernels.device.tma import TensorMap
 from build_kernels.feeds.boxes import BoxedArguments
-from build_kernels.feeds.cache import CacheLoader, Feed
+from build_kernels.feeds.cache import CacheLoader, Feed, Fencer
 from build_kernels.feeds.queries import QueryLoader
 from build_kernels.feeds.rows import Gathering
-from build_kernels.feeds.widen import Passer, Widener
+from build_kernels.feeds.widen import Widener
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.tuning import RELAYED_FLOATS, ForwardTuning
 from build_kernels.limits import forward_types
@@ -55,7 +55,8 @@ class Buffers:
         self.threads = WARPGROUP * tuning.warpgroups(spec)
         self.widest_product = 256 if self.threads < 512 else 128
         self.memory = memory = SharedMemory(constant_start=not spec.variant)  # with it, variants spill
-        self.wideners: list[Widener | Passer] = []
+        self.wideners: list[Widener] = []
+        self.fencer: Fencer | None = None
         query_tile = Tile(wgmma.ROWS, spec.head_dim, spec.dtype)
         self.q_loader = QueryLoader(memory, query_tile, tuning.q_stages, self.groups, readers=GROUP_WARPS)
         key_columns, value_columns = tuning.columns(spec)
@@ -78,15 +79,13 @@ class Buffers:
             leads=is_keys,
             clears=has_follower or not is_keys,
             prefetches=tuning.prefetchers > is_keys,
-            spare_registers=max(tuning.helper_registers - 40, 1),
+            spare_registers=tuning.helper_registers - 40,
             first_column=self.first_key_column if is_keys else 0,
         )
         if tile.dtype != FP8:
             return loader, loader
-        link = (
-            Passer(self.memory, loader)
-            if is_direct
-            else Widener(self.memory, loader, dtype, tuning.wide_stages, readers)
-        )
-        self.wideners.append(link)
+        if is_direct:  # the warpgroup that widens V has time for it
+            self.fencer = Fencer(self.memory, loader)
+            return loader, self.fencer
+        self.wideners.append(Widener(self.memory, loader, dtype, tuning.wide_stages, readers))
         return loader, self.wideners[-1]

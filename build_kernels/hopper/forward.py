@@ -9,7 +9,7 @@ Shared memory  the rings of Q, K and V, and a kilobyte of barriers and work. The
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +21,10 @@ from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import loop, when
+from build_kernels.device.tracing import either, loop, when
 from build_kernels.feeds.boxes import prefetch
 from build_kernels.feeds.rows import Gathering
-from build_kernels.feeds.widen import Passer, Widener
+from build_kernels.feeds.widen import Widener
 from build_kernels.hopper.buffers import Buffers, HopperArguments, LatentArguments, picks_of
 from build_kernels.hopper.follower import follow
 from build_kernels.hopper.group import Group
@@ -82,9 +82,16 @@ class Kernel:
         with when(arguments.gathering.is_on == 0):
             prefetch([(loader.boxes(source), loader.tile) for loader, source in loaders], arguments.cache, work)
 
-    def _widen(self, wideners: Sequence[Widener | Passer], gathering: Gathering, _warp: Int32) -> None:
-        steps = [widener.stepper(self.tuning.helper_registers, gathering.is_on != 0) for widener in wideners]
-        for _, tiles in self.buffers.queue:
-            for _ in loop(0, tiles):
-                for step in steps:
-                    step()
+    def _widen(self, wideners: Sequence[Widener], gathering: Gathering, warp: Int32) -> None:
+        steps = [widener.stepper(self.tuning.helper_registers) for widener in wideners]
+
+        def run(steps: Sequence[Callable[[], None]]) -> None:
+            for _, tiles in self.buffers.queue:
+                for _ in loop(0, tiles):
+                    for step in steps:
+                        step()
+
+        if fencer := self.buffers.fencer:
+            either((gathering.is_on != 0) & (warp == 0), partial(run, [fencer.stepper(), *steps]), partial(run, steps))
+        else:
+            run(steps)

@@ -86,6 +86,7 @@ class Group:
         self.weights, self.new_weights = self.new_weights, self.weights
 
     def step(self, tile: Value) -> None:
+        self.scorer.decide(tile)
         self.start_products(tile > 1, self.start_scores)
         if self.order == PAIRED:
             self.await_output(later=len(self.key_parts))
@@ -145,6 +146,7 @@ class Group:
 
     def first_softmax(self, later: int) -> None:
         scale = self.scorer.begin(self.work())
+        self.scorer.decide(0)
         self.await_scores(0, later)
         self.softmax.begin(scale)
         self.share_weights()

@@ -121,7 +121,8 @@ def prefill(spec: Spec) -> ForwardTuning:
     if dim <= 64:  # exponentials take as long as products, and a third warpgroup keeps both units busy
         return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
     if spec.value_dim <= 128 and spec.head_dim <= 192:
-        return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128))
+        roomy = dim <= 128 and not spec.biased
+        return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=56 if roomy else 40)
     return ForwardTuning(128, 80, PAIRED)
 
 

@@ -56,6 +56,7 @@ def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
         return _recipe(tiling("decode", longest), card, catalog)
     prefill = tiling("forward", longest)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
+    could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):
         return _recipe(prefill, card, catalog)
     # A server's mixed batch: each kernel takes the sequences that suit it. They use the workspace in turn.

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fmha_runtime as fmha
-from fmha_runtime.torch import attention, operators, passes
+from fmha_runtime.torch import attention, attention_by_head, operators, passes
 from tests.adapters import plain
 from tests.adapters.plain import check, integers, normal
 
@@ -35,6 +35,13 @@ def gradients(function, inputs):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_inputs_by_head(qkv, records):
+    with torch.set_grad_enabled(records):
+        by_head = [x.transpose(1, 2).contiguous() for x in qkv]
+        assert_same(attention_by_head(*by_head, {"causal": True}), attention(*qkv, causal=True))
 
 
 def test_every_option_reaches_both_passes(torch_device, qkv):

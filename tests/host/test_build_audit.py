@@ -1,6 +1,7 @@
 """The audit, on small kernels that really have each fault."""
 
 import hashlib
+import struct
 from dataclasses import replace
 
 import pytest
@@ -97,9 +98,12 @@ def findings(kernel, image, ptx):
 def test_a_sound_kernel_passes(sound):
     kernel, image, _ = sound
     assert findings(*sound) == []
-    assert cubin.read(image, kernel.symbol) == cubin.Contents(
+    contents = cubin.read(image, kernel.symbol)
+    assert 0 < contents.code_bytes < len(image)
+    assert contents == cubin.Contents(
         parameter_sizes=(8, 4),
         threads=THREADS,
+        code_bytes=contents.code_bytes,
         registers=128,
         stack_bytes=0,
         static_shared_bytes=1024,
@@ -125,6 +129,13 @@ def test_blackwell_has_a_newer_elf_abi(tmp_path, fault):
 def test_serialised_wgmma_is_found(tmp_path, dtype):
     """ptxas reports C7510 for this kernel. The call that causes it also takes a few bytes of stack."""
     assert findings(*compiled(tmp_path, "serialised-wgmma", dtype)) == ["spills", "serialised-wgmma"]
+
+
+def test_an_illegal_copy_is_found(sound):
+    """This instruction, `LDGSTS [R6+UR6], desc[UR7][R16.64]`, stopped an H200."""
+    kernel, image, ptx = sound
+    nop, copy = struct.pack("<QQ", 0x7918, 0x000FC00000000000), struct.pack("<QQ", 0x10067DAE, 0x000FE8000D901D46)
+    assert findings(kernel, image.replace(nop, copy, 1), ptx) == ["illegal-copy"]
 
 
 def test_fp8_wgmma_in_a_chain_passes(tmp_path):

@@ -7,7 +7,13 @@ import numpy as np
 import pytest
 
 import fmha_runtime as fmha
+from build_kernels.compiler import cubin
+from fmha_runtime.api import cache
 from fmha_runtime.gpu import driver
+from fmha_runtime.packs import catalog
+from fmha_runtime.packs.manifest import Spec
+from fmha_runtime.problem.sizes import round_up
+from fmha_runtime.recipes import dealing
 from tests.kernels.arrays import allocate, lay_out
 from tests.kernels.case import Case
 from tests.kernels.checker import call, cases, check, gpu, memcheck, plan, run, split
@@ -69,6 +75,37 @@ def test_options_with_splits(case, num_splits):
 )
 def test_split_counts(case):
     check(case)
+
+
+@cases(
+    Case(1, (900, 900), capacity=900),
+    Case(1, (1100, 700), capacity=1100),
+    *(gpu(Case(1, (3000,) * batch, heads=4, dim=128, page_size=16)) for batch in (11, 32, 43, 64)),
+    gpu(Case(1, (4096, 1024) * 16, heads=4, dim=128, page_size=16)),
+)
+def test_sequences_that_can_be_shared_in_whole_parts(case):
+    """Unequal ones may pass for such, by their sum."""
+    check(case)
+
+
+@pytest.mark.hopper
+def test_a_short_cache_takes_one_launch(monkeypatch):
+    monkeypatch.setattr(dealing, "SHORT_RUN", 8)
+    cache.forget()
+    assert workspace_bytes(Case(1, 1024)) == 0 < workspace_bytes(Case(1, 1025))
+    cache.forget()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_combine_fits_beside_decode(dtype):
+    """In the instruction cache, and in an SM's registers. Otherwise a short decode takes a fifth longer."""
+    pack = catalog.Pack.read(catalog.shipped_folder())
+    specs = [Spec(kind, "sm_90a", dtype, dtype, 128, 128) for kind in ("decode", "combine")]
+    pair = [(k, cubin.read(pack.cubin(k), k.symbol)) for k in pack.kernels if k.spec in specs]
+    assert len(pair) == 2
+    assert sum(contents.code_bytes for _, contents in pair) <= 128 << 10
+    assert sum(kernel.threads * round_up(contents.registers, 8) for kernel, contents in pair) <= 1 << 16
 
 
 @pytest.mark.parametrize("heavy", [0, 350, 699])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.arrays import lay_out
-from tests.kernels.case import Case
+from tests.kernels.case import FP8, Case
 from tests.kernels.checker import call, cases, check, gpu, memcheck, run, split, verify
 
 pytestmark = [pytest.mark.any_card, pytest.mark.usefixtures("device")]
@@ -40,6 +40,8 @@ def test_memory_orders_of_the_pool(case, storage):
 @cases(
     memcheck(Case((70, 1, 0, 3), (141, 64, 9, 0), causal=True, page_size=16)),
     memcheck(Case(1, (33, 0, 130), dim=128, page_size=2)),
+    memcheck(Case((70, 1), (400, 140), heads=1, dim=128, dtype=FP8, causal=True, page_size=3)),
+    gpu(Case((700, 1), (3000, 5000), heads=8, kv_heads=2, dim=256, dtype=FP8, causal=True, page_size=1)),
     Case(70, 400, heads=1, window=(50, 0), sinks=(1.0,), page_size=16),
     Case(70, 170, heads=1, dim=256, softcap=5.0, alibi=True, dtype="float16", page_size=32),
     Case(70, 170, heads=1, dim=192, value_dim=128, page_size=16),
