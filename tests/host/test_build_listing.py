@@ -343,10 +343,10 @@ def test_the_docs_explain_every_tuning_key():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "overrides"), [(FP8, 128, {"tile_q": 128}), ("bfloat16", 96, {"tile_k": 128})]
+    ("cache", "dim", "overrides"), [(FP8, 128, {"tile_q": 128}), ("bfloat16", 96, {"tile_k": 128})]
 )
-def test_decodes_defaults_make_room_for_an_override(dtype, dim, overrides):
-    spec = Spec("decode", "sm_90a", dtype, dtype, dim, dim)
+def test_decodes_defaults_make_room_for_an_override(cache, dim, overrides):
+    spec = Spec("decode", "sm_90a", "bfloat16", cache, dim, dim)
     assert tuning.tuning_for(spec, overrides) == replace(tuning.tuning_for(spec, {}), **overrides, **FRUGAL)
     with pytest.raises(ValueError, match="shared memory"):
         tuning.tuning_for(spec, {**overrides, "stages": 8})
