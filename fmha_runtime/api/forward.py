@@ -25,13 +25,7 @@ def _job(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) 
     return Job(recipe, problem.operands, problem.results, aliases, sequence_check(problem))
 
 
-def _job_by_head(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) -> Job:
-    return _job({**arrays, **{name: arrays[name].swapped(1, 2) for name in "qkv"}}, settings, card)
-
-
 FORWARD = Operation.of_pass("attention", Pass.FORWARD, _job)
-FORWARD_BY_HEAD = Operation.of_pass("attention", Pass.FORWARD, _job_by_head)
-"""Takes q, k and v as (batch, heads, seq, dim), which spares an adapter three views in every call."""
 
 
 def _attention(q: Array, k: Array, v: Array, **options: Any) -> Any:

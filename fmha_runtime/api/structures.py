@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +40,18 @@ class Operation:
             return frozenset(name for name, option in options_of(which).items() if option.form in forms)
 
         return cls(name, "q", names(Form.INPUT, Form.OUTPUT), names(Form.SETTING), names(Form.SIZE), prepare)
+
+    def by_head(self, *names: str) -> Operation:
+        """With these torch tensors as (batch, heads, seq, dim), which spares an adapter their views in every call."""
+
+        def swapped(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
+            return {name: layout.swapped(1, 2) if name in names else layout for name, layout in layouts.items()}
+
+        def prepare(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) -> Job:
+            job = self.prepare(swapped(arrays), settings, card)
+            return replace(job, results=swapped(job.results))
+
+        return replace(self, prepare=prepare)
 
 
 @dataclass(frozen=True)
@@ -109,7 +121,8 @@ class Structure:
 
     def _allocation(self, layout: Layout) -> tuple[Allocator, slice, slice]:
         """An allocator, and where the shape and the strides are among the values."""
-        start, rank = self._trace.output(*layout.shape, *row_major(layout.shape)), len(layout.shape)
+        strides = (stride or plain for stride, plain in zip(layout.strides, row_major(layout.shape), strict=True))
+        start, rank = self._trace.output(*layout.shape, *strides), len(layout.shape)
         allocator = self.kind.allocator(layout.dtype, self.device.ordinal)
         return allocator, slice(start, start + rank), slice(start + rank, start + 2 * rank)
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-from fmha_runtime.api import forward
 from fmha_runtime.api.calls import execute
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.torch import operators, passes
+from fmha_runtime.torch import eager, operators, passes
+from fmha_runtime.torch.eager import is_traced
+from fmha_runtime.torch.passes import BY_HEAD, BY_TOKEN, Axes
 
 __all__ = ["attention"]
 
@@ -24,67 +24,31 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     With `deterministic`, or under `torch.use_deterministic_algorithms`, the gradients have the same bits on every run.
     `out`, `lse`, `workspace` and `stream` are for eager calls that record no gradient.
     """
+    return _attend(BY_TOKEN, q, k, v, deterministic, options)
+
+
+def attention_by_head(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, **options: Any) -> Any:
+    """For adapters whose inputs are (batch, heads, seq, dim). The output is (batch, seq, heads, dim)."""
+    return _attend(BY_HEAD, q, k, v, deterministic, options)
+
+
+def _attend(axes: Axes, q: Tensor, k: Tensor, v: Tensor, deterministic: bool, options: dict[str, Any]) -> Any:
     if forward_ad._current_level >= 0:
         refuse_tangents(q=q, k=k, v=v, **options)
     if _is_any_autocast_enabled():
         q, k, v, options = _autocast(q, k, v, options)
     if is_traced(q, k, v):
+        q, k, v = axes.by_token((q, k, v))
         out, lse = operators.run_forward(passes.checked(q, k, v, options), deterministic)
-    elif is_grad_enabled() and (
-        q.requires_grad or k.requires_grad or v.requires_grad or getattr(options.get("sinks"), "requires_grad", False)
+        return (out, lse) if options.get("return_lse") else out
+    sinks = options.get("sinks")
+    if is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or getattr(sinks, "requires_grad", False)
     ):
-        out, lse = _record(q, k, v, options.get("sinks"), passes.checked(q, k, v, options), deterministic)
-    else:
-        return forward.attention(q, k, v, **options)
-    return (out, lse) if options.get("return_lse") else out
-
-
-def attention_by_head(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-    """For adapters whose inputs are (batch, heads, seq, dim). The output is (batch, seq, heads, dim)."""
-    is_plain = not (is_grad_enabled() or forward_ad._current_level >= 0 or _is_any_autocast_enabled())
-    if is_plain and not is_traced(q, k, v) and "deterministic" not in options:
-        return execute(forward.FORWARD_BY_HEAD, {"q": q, "k": k, "v": v, **options})["out"]
-    return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-
-
-def is_traced(q: Tensor, k: Tensor, v: Tensor) -> Any:
-    """Whether a compiler, a mode or a tensor subclass has to see a call. If not, it is spared the dispatcher's cost."""
-    return (
-        is_dynamo_compiling()
-        or not type(q) is type(k) is type(v) is Tensor
-        or q.is_meta
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-    )
-
-
-class EagerAttention(torch.autograd.Function):
-    """A call that only autograd has to see."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        arguments: passes.Arguments,
-        deterministic: bool,
-    ) -> Any:
-        results = passes.run_forward(arguments)
-        passes.remember(ctx, arguments, deterministic, results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        is_seen = is_grad_enabled() or is_traced(dout, dout, dout)
-        run = operators.run_backward if is_seen else passes.run_backward
-        return *passes.differentiate(ctx, dout, dlse, run), None, None
-
-
-_record = super(torch.autograd.Function, EagerAttention).apply
-"""`EagerAttention.apply` without the part in Python, which is for the transforms that `is_traced` has ruled out."""
+        return eager.record(q, k, v, sinks, (axes, passes.checked(q, k, v, options), deterministic))
+    given = {"q": q, "k": k, "v": v, **options}
+    given |= execute(axes.forward, given)
+    return (given["out"], given["lse"]) if options.get("return_lse") else given["out"]
 
 
 def refuse_tangents(**arguments: Any) -> None:

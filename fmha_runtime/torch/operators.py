@@ -91,7 +91,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) ->
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    gradients = dict(zip(DIFFERENTIABLE, passes.differentiate(ctx, dout, dlse, run_backward), strict=True))
+    gradients = dict(zip(DIFFERENTIABLE, run_backward(passes.recall(ctx, dout, dlse)), strict=True))
     return tuple(gradients.get(option.name) for option in FORWARD)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from fmha_runtime.api.backward import BACKWARD
 from fmha_runtime.api.calls import execute
 from fmha_runtime.api.forward import FORWARD
+from fmha_runtime.api.structures import Operation
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
 from fmha_runtime.problem.options import DIFFERENTIABLE, WITHOUT_BACKWARD, Form, Pass, descale, options_of, spread
 
@@ -21,6 +23,23 @@ _OPTIONS, _OF_BACKWARD = options_of(Pass.FORWARD), options_of(Pass.BACKWARD)
 _INPUTS = frozenset(name for name, option in _OPTIONS.items() if option.form is Form.INPUT)
 _EAGER_ONLY = frozenset(("stream", *(name for name, option in _OPTIONS.items() if option.form is Form.OUTPUT)))
 _GRADIENTS = tuple(f"d{name}" for name in DIFFERENTIABLE)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The passes for one order of the axes of q, k, v and their gradients."""
+
+    forward: Operation
+    backward: Operation
+    swaps: bool
+
+    def by_token(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        """To or from the order that the custom operators take."""
+        return [tensor.transpose(1, 2) for tensor in tensors] if self.swaps else tensors
+
+
+BY_TOKEN = Axes(FORWARD, BACKWARD, swaps=False)
+BY_HEAD = Axes(FORWARD.by_head("q", "k", "v"), BACKWARD.by_head("q", "k", "v", "dq", "dk", "dv"), swaps=True)
 
 
 def checked(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Arguments:
@@ -48,17 +67,17 @@ def checked(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Argumen
     return arguments
 
 
-def run_forward(arguments: Arguments) -> tuple[Tensor, Tensor]:
-    results = execute(FORWARD, {**arguments, "return_lse": True})
+def run_forward(arguments: Arguments, axes: Axes = BY_TOKEN) -> tuple[Tensor, Tensor]:
+    results = execute(axes.forward, {**arguments, "return_lse": True})
     return results["out"], results["lse"]
 
 
-def run_backward(arguments: Arguments) -> Sequence[Tensor | None]:
+def run_backward(arguments: Arguments, axes: Axes = BY_TOKEN) -> Sequence[Tensor | None]:
     """The gradients of `DIFFERENTIABLE`."""
     arguments["dout"] = _addressable(arguments["dout"])  # autograd chooses its strides: those of a sum's are all 0
     if torch.are_deterministic_algorithms_enabled():
         arguments["deterministic"] = True
-    return list(map(execute(BACKWARD, arguments).get, _GRADIENTS))
+    return list(map(execute(axes.backward, arguments).get, _GRADIENTS))
 
 
 def _addressable(tensor: Tensor) -> Tensor:
@@ -83,13 +102,11 @@ def remember(ctx: Any, arguments: Arguments, deterministic: bool, results: tuple
     ctx.set_materialize_grads(False)
 
 
-def differentiate(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, run: Callable[[Arguments], Sequence[Tensor | None]]
-) -> Sequence[Tensor | None]:
-    """The gradients of `DIFFERENTIABLE`."""
+def recall(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Arguments:
+    """The arguments of the backward pass."""
     names, settings, obstacles = ctx.kept
     if obstacles:
         raise ArgumentError(f"a call with {min(obstacles)} has no backward pass; run it under torch.no_grad()")
     arguments = dict(zip(names, ctx.saved_tensors, strict=True), **settings)
     arguments["dout"], arguments["dlse"] = torch.zeros_like(arguments["out"]) if dout is None else dout, dlse
-    return run(arguments)
+    return arguments

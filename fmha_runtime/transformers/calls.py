@@ -43,7 +43,7 @@ class Dense:
     options: Options
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Any:
-        return attention_by_head(query, key, value, self.options | layer)
+        return attention_by_head(query, key, value, **self.options, **layer)
 
 
 @dataclass

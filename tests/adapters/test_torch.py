@@ -37,11 +37,21 @@ def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("records", [False, True])
-def test_inputs_by_head(qkv, records):
-    with torch.set_grad_enabled(records):
-        by_head = [x.transpose(1, 2).contiguous() for x in qkv]
-        assert_same(attention_by_head(*by_head, {"causal": True}), attention(*qkv, causal=True))
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("way", ["eager", "with a graph of the gradients", "traced"])
+def test_inputs_by_head(torch_device, batch, way):
+    leaves = [normal(torch_device, batch, *sizes, 64).requires_grad_() for sizes in ((20, 4), (33, 2), (33, 2))]
+    out, *expected = gradients(partial(attention, causal=True, deterministic=True), leaves)
+    by_head = [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in leaves]
+    with torch.no_grad():
+        assert_same(attention_by_head(*by_head, causal=True), out)
+
+    def run(*inputs):
+        out = attention_by_head(*inputs, causal=True, deterministic=True)
+        return out, *torch.autograd.grad(out.float().square().sum(), inputs, create_graph="graph" in way)
+
+    got = (make_fx(run)(*by_head) if way == "traced" else run)(*by_head)
+    assert_same(got, (out, *(x.transpose(1, 2) for x in expected)))
 
 
 def test_every_option_reaches_both_passes(torch_device, qkv):

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fmha_runtime.problem.rules import LIMIT
-from fmha_runtime.torch import is_traced, refuse_tangents
+from fmha_runtime.torch import refuse_tangents
+from fmha_runtime.torch.eager import is_traced
 from fmha_runtime.torch.kv_cache.arguments import Append, Cache, count_sequences, expect_tensor, expect_vector
 from fmha_runtime.torch.kv_cache.operator import traced_step
 from fmha_runtime.torch.kv_cache.places import Places

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fmha_runtime.api.calls import checked_mode
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.torch import is_traced
+from fmha_runtime.torch.eager import is_traced
 
 
 class Screen:
