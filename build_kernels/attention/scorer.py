@@ -61,7 +61,7 @@ class Scorer:
         return Float32(LOG2_E) if self._scales else fmax(absolute(work.scale) * LOG2_E, SMALLEST_SCALE)
 
     def decide(self, step: Value) -> None:
-        """Call before `fetch`, and if possible before the product."""
+        """May be called before the product."""
         for change in self._changes:
             change.decide(self._start(step))
 

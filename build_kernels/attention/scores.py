@@ -101,7 +101,8 @@ class Mask(Change):
         self._held, self._window, self._tile_k = held, window, tile_k
         self._first_token = group * packing.group_tokens
         self._last_token = self._first_token + packing.group_tokens - 1
-        self._open_from, self._open_to, self._is_needed = Variable(0), Variable(0), Variable(False)
+        self._open_from, self._open_to = Variable(0), Variable(0)
+        self._decided: list[Value] = []
 
     def begin(self, work: Work) -> None:
         first = self._window.first(work.diagonal + self._last_token)
@@ -110,11 +111,14 @@ class Mask(Change):
         self._open_to.value = uniform(end - work.first_key - self._tile_k)
 
     def decide(self, start: Value) -> None:
-        (self._is_needed.value,) = pinned([(self._open_from.value > start) | (self._open_to.value < start)])
+        self._decided = pinned([self._is_needed(start)])
 
     def apply(self, work: Callable[[], Work], start: Value) -> None:
-        with when(self._is_needed.value):
+        with when(self._decided.pop() if self._decided else self._is_needed(start)):
             self._hide(work(), start)
+
+    def _is_needed(self, start: Value) -> Value:
+        return (self._open_from.value > start) | (self._open_to.value < start)
 
     def _hide(self, work: Work, start: Value) -> None:
         diagonals, first_key = [work.diagonal + place.token for place in self._held.places], work.first_key + start

@@ -168,7 +168,6 @@ class Group:
         self._weights.drain()
 
     def _take_scores(self, work: Work, tile: Int32) -> None:
-        self._scorer.decide(tile)
         self._scorer.fetch(lambda: work, tile)
         with self._scores.stage():
             self._row.assign(self._region.load())

@@ -101,9 +101,9 @@ class Gatherer:
 
     def _copy(self, tile: Tile, first: int, address: Pointer, exists: Boolean) -> None:
         """Copies the lanes' rows to those of the tile from `first` on."""
-        lane = (
-            pinned([lane_index()])[0] if self.is_frugal else lane_index()
-        )  # or what follows from it is held all along
+        lane = lane_index()
+        if self.is_frugal:  # or what follows from it is held in registers all along
+            (lane,) = pinned([lane])
         own_row, chunk = lane >> 3, lane & (LINE_LANES - 1)
         existing = votes(exists) >> own_row
         width = self._source.row_bytes - self._first_byte - chunk * CHUNK

@@ -86,7 +86,7 @@ class Group:
         self.weights, self.new_weights = self.new_weights, self.weights
 
     def step(self, tile: Value) -> None:
-        self.scorer.decide(tile)
+        self.decide(tile)
         self.start_products(tile > 1, self.start_scores)
         if self.order == PAIRED:
             self.await_output(later=len(self.key_parts))
@@ -122,6 +122,11 @@ class Group:
             if self.order != OVERLAPPED:
                 start_scores()
 
+    def decide(self, tile: Value) -> None:
+        """Groups that take turns have time to spare while they wait for their scores."""
+        if self.order == OVERLAPPED:
+            self.scorer.decide(tile)
+
     def work(self) -> Work:
         return Work.read(self.queue.latest.address)
 
@@ -146,7 +151,7 @@ class Group:
 
     def first_softmax(self, later: int) -> None:
         scale = self.scorer.begin(self.work())
-        self.scorer.decide(0)
+        self.decide(0)
         self.await_scores(0, later)
         self.softmax.begin(scale)
         self.share_weights()

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from fmha_runtime.transformers.calls import Options
-from fmha_runtime.transformers.patterns import Pattern
+from fmha_runtime.transformers.patterns import Pattern, is_capturing
 
 _MOST_SCORES = 1 << 27
 """That are held at once, where torch has no fused function."""
+
+_NEED_NO_WARM_UP = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN cannot start while a graph is captured, and the run before the capture may have been on our kernels."""
 
 _logged: set[str] = set()
 
@@ -35,7 +40,8 @@ class HandedOver:
         if "softcap" in layer or "sinks" in layer:
             out = _in_blocks(query, key, value, sees, layer)
         else:
-            out = scaled_dot_product_attention(query, key, value, sees, scale=layer.get("scale"))
+            with sdpa_kernel(_NEED_NO_WARM_UP) if is_capturing(query.device) else nullcontext():
+                out = scaled_dot_product_attention(query, key, value, sees, scale=layer.get("scale"))
         return out.masked_fill(is_blind, 0).transpose(1, 2).contiguous()
 
     def _make_masks(self) -> tuple[Tensor, Tensor]:

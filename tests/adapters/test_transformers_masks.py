@@ -230,6 +230,21 @@ def test_documents_that_cannot_be_read(torch_device, handovers, monkeypatch, tol
     assert len(handovers()) == is_training
 
 
+def test_a_capture_does_not_start_cudnn(torch_device, monkeypatch):
+    """The warm-up could read the mask, so it ran on our kernels."""
+    for module in (masks, handover):
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+    real, allowed = handover.scaled_dot_product_attention, []
+
+    def watched(*arguments, **keywords):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(handover, "scaled_dot_product_attention", watched)
+    check_layer(request(torch_device, CAUSAL, "01111"))
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 @pytest.mark.parametrize("keyword", ["s_aux", "sinks"])
 def test_sinks_under_either_name(torch_device, handovers, keyword):
     check_layer(request(torch_device, CAUSAL, "01111"), **{keyword: torch.tensor([0.0, 3.0], device=torch_device)})

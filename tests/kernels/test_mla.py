@@ -1,4 +1,4 @@
-"""Multi-head latent attention in decode: head dims 576/512, one KV head, V a view of K."""
+"""Multi-head latent attention: head dims 576/512, one KV head, V a view of K."""
 
 from dataclasses import replace
 
