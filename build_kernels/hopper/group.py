@@ -123,7 +123,7 @@ class Group:
                 start_scores()
 
     def decide(self, tile: Value) -> None:
-        """Groups that take turns have time to spare while they wait for their scores."""
+        """Measured, this pays only where a group's softmax runs under its own product."""
         if self.order == OVERLAPPED:
             self.scorer.decide(tile)
 

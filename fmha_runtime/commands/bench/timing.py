@@ -61,7 +61,7 @@ def interleave(
     repeats = {}
     for name, call in calls.items():
         announce(name)
-        repeats[name] = max(1, round(burst / clock(call, 1)))
+        repeats[name] = max(1, round(burst / min(clock(call, 1), clock(call, 1))))  # the first may still be planning
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds * len(names)):
