@@ -40,7 +40,8 @@ class HandedOver:
         if "softcap" in layer or "sinks" in layer:
             out = _in_blocks(query, key, value, sees, layer)
         else:
-            with sdpa_kernel(_NEED_NO_WARM_UP) if is_capturing(query.device) else nullcontext():
+            is_captured = not torch.compiler.is_compiling() and is_capturing(query.device)
+            with sdpa_kernel(_NEED_NO_WARM_UP) if is_captured else nullcontext():
                 out = scaled_dot_product_attention(query, key, value, sees, scale=layer.get("scale"))
         return out.masked_fill(is_blind, 0).transpose(1, 2).contiguous()
 

@@ -245,6 +245,14 @@ def test_a_capture_does_not_start_cudnn(torch_device, monkeypatch):
     assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
+def test_a_compiled_handover_is_one_graph(torch_device, monkeypatch):
+    monkeypatch.setattr(handover, "is_capturing", lambda device: torch.cuda.is_current_stream_capturing())
+    q, k, v = normal(torch_device, 3, 1, 2, 5, 512)
+    compiled = torch.compile(lambda: attention(LAYER, q, k, v, None)[0], backend="eager", fullgraph=True)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    torch.testing.assert_close(compiled(), expected, atol=0.02, rtol=0.02)
+
+
 @pytest.mark.parametrize("keyword", ["s_aux", "sinks"])
 def test_sinks_under_either_name(torch_device, handovers, keyword):
     check_layer(request(torch_device, CAUSAL, "01111"), **{keyword: torch.tensor([0.0, 3.0], device=torch_device)})
