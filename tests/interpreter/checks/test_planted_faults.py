@@ -45,7 +45,11 @@ FAULTS = {
         r"\1 2;",
         (Fault, "the wgmma of PTX line"),
     ),
-    "no proxy fence after clearing values": (r"(@%p\d+ )?fence\.proxy\.async[^;]*;", "", (Fault, "no fence.proxy")),
+    "no proxy fence after clearing values": (
+        r"(@%p\d+ )?fence\.proxy\.async[^;]*;",
+        "",
+        (Fault, "no fence.proxy.async"),
+    ),
     "the mask is off by one": (r"(shl\.b32 %r\d+), -1,", r"\1, -2,", (WRONG_ANSWER, "sequence 0")),
     "rows are stored past a sequence's end": (
         r"@%p\d+ (st\.global\.v4)",
