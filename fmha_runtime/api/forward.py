@@ -28,10 +28,15 @@ def _job(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) 
 FORWARD = Operation.of_pass("attention", Pass.FORWARD, _job)
 
 
-def _attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+def attend(operation: Operation, q: Array, k: Array, v: Array, options: Mapping[str, Any]) -> Any:
+    """`attention`, by `FORWARD` or a form of it."""
     given = {"q": q, "k": k, "v": v, **options}
-    given |= execute(FORWARD, given)
+    given |= execute(operation, given)
     return (given["out"], given["lse"]) if options.get("return_lse") else given["out"]
+
+
+def _attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    return attend(FORWARD, q, k, v, options)
 
 
 @implemented_by(_attention)

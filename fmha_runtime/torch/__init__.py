@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
-from fmha_runtime.api.calls import execute
+from fmha_runtime.api.forward import attend
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch import eager, operators, passes
 from fmha_runtime.torch.eager import is_traced
@@ -24,15 +24,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, *
     With `deterministic`, or under `torch.use_deterministic_algorithms`, the gradients have the same bits on every run.
     `out`, `lse`, `workspace` and `stream` are for eager calls that record no gradient.
     """
-    return _attend(BY_TOKEN, q, k, v, deterministic, options)
+    return _route(BY_TOKEN, q, k, v, deterministic, options)
 
 
 def attention_by_head(q: Tensor, k: Tensor, v: Tensor, *, deterministic: bool = False, **options: Any) -> Any:
     """For adapters whose inputs are (batch, heads, seq, dim). The output is (batch, seq, heads, dim)."""
-    return _attend(BY_HEAD, q, k, v, deterministic, options)
+    return _route(BY_HEAD, q, k, v, deterministic, options)
 
 
-def _attend(axes: Axes, q: Tensor, k: Tensor, v: Tensor, deterministic: bool, options: dict[str, Any]) -> Any:
+def _route(axes: Axes, q: Tensor, k: Tensor, v: Tensor, deterministic: bool, options: dict[str, Any]) -> Any:
     if forward_ad._current_level >= 0:
         refuse_tangents(q=q, k=k, v=v, **options)
     if _is_any_autocast_enabled():
@@ -46,9 +46,7 @@ def _attend(axes: Axes, q: Tensor, k: Tensor, v: Tensor, deterministic: bool, op
         q.requires_grad or k.requires_grad or v.requires_grad or getattr(sinks, "requires_grad", False)
     ):
         return eager.record(q, k, v, sinks, (axes, passes.checked(q, k, v, options), deterministic))
-    given = {"q": q, "k": k, "v": v, **options}
-    given |= execute(axes.forward, given)
-    return (given["out"], given["lse"]) if options.get("return_lse") else given["out"]
+    return attend(axes.forward, q, k, v, options)
 
 
 def refuse_tangents(**arguments: Any) -> None:
