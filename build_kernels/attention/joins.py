@@ -82,7 +82,7 @@ class Joiner:
                     lses[r], excesses[r] = mass.lse, mass.excess
             writer.write_lses(replace(work, partial=Int32(-1)) if is_whole else work, list(lses), list(excesses))
 
-        is_whole = (work.partial < 0) & ~self._joins(work)
+        is_whole = self._is_whole(work)
         with when(~is_whole | ((results.lse.address | self._writer.sinks.logits.address) != 0)):
             either(is_whole, partial(finish, True), partial(finish, False))
         return [factor * work.value_scale for factor in factors] + list(shares)
@@ -104,8 +104,10 @@ class Joiner:
                     factors.assign([1.0] * rows)
             writer.write(work, output.read(), list(factors))
 
-        is_whole = (work.partial < 0) & ~self._joins(work)
-        either(is_whole, lambda: writer.write_whole(work, output.read(), list(factors)), in_general)
+        either(self._is_whole(work), lambda: writer.write_whole(work, output.read(), list(factors)), in_general)
+
+    def _is_whole(self, work: Work) -> Boolean:
+        return (work.partial < 0) & ~self._joins(work)
 
     def _joins(self, work: Work) -> Boolean:
         return (self._arguments.order.stretch_tiles != 0) & ((work.has_sink != 0) | (work.carried >= 0))

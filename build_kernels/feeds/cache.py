@@ -62,18 +62,17 @@ class CacheLoader:
     ) -> None:
         def by_rows() -> None:
             gatherer = Gatherer(self.tile, rows, self._first_column, cache, picks, self._spare_registers, self._leads)
-            self._each_tile(queue, Cursor(self.gathered_ring), gatherer)
+            self._each_tile(queue, self.gathered_ring, gatherer)
 
         def in_boxes() -> None:
-            habits = {"checks": self._leads, "prefetches": self._prefetches}
-            self._each_tile(
-                queue, Cursor(self.ring), Boxes(self.tile, self.boxes(boxes), cache, self._delivered, **habits)
-            )
+            source = self.boxes(boxes)
+            fetcher = Boxes(self.tile, source, cache, self._delivered, checks=self._leads, prefetches=self._prefetches)
+            self._each_tile(queue, self.ring, fetcher)
 
         either(gathering.is_on != 0, by_rows, in_boxes)
 
-    def _each_tile(self, queue: Queue, cursor: Cursor, fetcher: Boxes | Gatherer) -> None:
-        walk = self._frugally if fetcher.is_frugal else self._looking_ahead
+    def _each_tile(self, queue: Queue, ring: Ring, fetcher: Boxes | Gatherer) -> None:
+        cursor, walk = Cursor(ring), self._frugally if fetcher.is_frugal else self._looking_ahead
         for slot, _ in queue.slots():
             for work, index, pages in walk(fetcher, slot):
                 if self._leads:

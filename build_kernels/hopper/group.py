@@ -123,7 +123,7 @@ class Group:
                 start_scores()
 
     def decide(self, tile: Value) -> None:
-        """Measured, this pays only where a group's softmax runs under its own product."""
+        """In the other orders it showed no gain."""
         if self.order == OVERLAPPED:
             self.scorer.decide(tile)
 

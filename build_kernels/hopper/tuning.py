@@ -102,12 +102,10 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
     elif dim <= 128:
         tuning = ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + narrow_queries, helper_registers=32)
     else:
-        tuning = ForwardTuning(
-            128, 64 if narrow_queries else 32, OVERLAPPED, helper_registers=32 if narrow_queries else 40
-        )
+        tuning = ForwardTuning(128, 64 if narrow_queries else 32, OVERLAPPED, helper_registers=32)
     if spec.variant or not narrow_queries:
         return replace(tuning, order=PAIRED, helper_registers=40)
-    return replace(tuning, stages=3, wide_stages=3) if dim > 128 and narrow_queries else tuning
+    return replace(tuning, stages=3, wide_stages=3) if dim > 128 else tuning
 
 
 def prefill(spec: Spec) -> ForwardTuning:
