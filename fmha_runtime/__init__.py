@@ -1,11 +1,11 @@
-"""Exact attention kernels, compiled ahead of time. Importing this loads no framework and calls no driver."""
+"""Exact attention kernels, compiled ahead of time. Importing this loads no framework and calls no driver.
 
-from fmha_runtime.api.backward import Gradients, attention_backward, plan_backward
-from fmha_runtime.api.forward import attention, plan
-from fmha_runtime.api.merge import merge_states
-from fmha_runtime.api.plans import Plan
-from fmha_runtime.api.preload import preload
-from fmha_runtime.arrays.device_array import DeviceArray
+The functions are imported on first use, since a serving engine imports every installed plugin in every process.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fmha_runtime.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -31,4 +31,29 @@ __all__ = [
     "plan",
     "plan_backward",
     "preload",
+    "why_not",
 ]
+
+if TYPE_CHECKING:
+    from fmha_runtime.api.public import (
+        DeviceArray,
+        Gradients,
+        Plan,
+        attention,
+        attention_backward,
+        merge_states,
+        plan,
+        plan_backward,
+        preload,
+        why_not,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module("fmha_runtime.api.public"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

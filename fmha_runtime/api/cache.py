@@ -8,7 +8,7 @@ from typing import Any
 
 from fmha_runtime.api.structures import Operation, Request, Structure, named
 from fmha_runtime.arrays.kinds import Borrowed, Signature, kind_of
-from fmha_runtime.errors import ArgumentError, ArgumentTypeError
+from fmha_runtime.errors import ArgumentError, ArgumentTypeError, MissingKernelError
 from fmha_runtime.gpu import driver
 from fmha_runtime.gpu.launch import WORKSPACE
 from fmha_runtime.packs import catalog
@@ -25,6 +25,7 @@ MOST_STRUCTURES = 128
 
 _calls: dict[tuple[Any, ...], Call] = {}
 _structures: dict[tuple[Any, ...], list[Structure]] = {}
+_refusals: dict[tuple[Any, ...], tuple[type[Exception], str]] = {}
 
 
 class Call:
@@ -54,7 +55,7 @@ class Call:
         """Refuses a written array that shares memory with any other. Interleaved views of one buffer are fine."""
         for a, b, reach in self.structure.neighbours:
             distance = addresses[b] - addresses[a]
-            if self.values[reach] < distance < self.values[reach + 1]:
+            if self.values[reach] < distance < self.values[reach + 1] and addresses[a] and addresses[b]:
                 from fmha_runtime.gpu import transfers
 
                 written, other = self.structure.launcher.names[a], self.structure.launcher.names[b]
@@ -128,7 +129,7 @@ def _new_call(key: tuple[Any, ...]) -> Call:
         if (values := structure.program(*sizes)) is not None:
             break
     else:
-        structure = Structure(key[0], signatures)
+        structure = _new_structure(key)
         values = structure.values
     if not known or structure is not known[0]:
         if len(_structures) >= MOST_KEYS:
@@ -138,6 +139,19 @@ def _new_call(key: tuple[Any, ...]) -> Call:
         _calls.clear()
     call = _calls[key] = Call(key, structure, values)
     return call
+
+
+def _new_structure(key: tuple[Any, ...]) -> Structure:
+    """Refusals are remembered too, for callers that ask at every step and then go elsewhere."""
+    if refusal := _refusals.get(key):
+        raise refusal[0](refusal[1])
+    try:
+        return Structure(key[0], key[1:])
+    except (ArgumentError, ArgumentTypeError, MissingKernelError) as error:
+        if len(_refusals) >= MOST_CALLS:
+            _refusals.clear()
+        _refusals[key] = type(error), str(error)
+        raise
 
 
 def planned_kernels() -> list[Kernel]:
@@ -150,3 +164,4 @@ def forget(substitute: catalog.Catalog | None = None) -> None:
     catalog.substitute = substitute
     _calls.clear()
     _structures.clear()
+    _refusals.clear()

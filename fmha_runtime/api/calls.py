@@ -11,6 +11,7 @@ from fmha_runtime.api.cache import Call, look_up
 from fmha_runtime.api.structures import Operation
 from fmha_runtime.arrays.kinds import Borrowed
 from fmha_runtime.arrays.streams import stream_handle
+from fmha_runtime.errors import FmhaError
 from fmha_runtime.gpu import driver, keeper, scratch
 from fmha_runtime.gpu.parameters import Block
 
@@ -62,6 +63,19 @@ def execute(operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
     for kind in dict.fromkeys(kind for kind, _ in borrowed):
         kind.give_back([item for owner, item in borrowed if owner is kind], structure.device, stream)
     return {name: structure.kind.publish(array, structure.device, stream) for name, array in results.items()}
+
+
+def refusal(operation: Operation, given: Mapping[str, Any]) -> str | None:
+    """What `execute` would say in refusing these arguments. The addresses of placeholders are not judged."""
+    try:
+        stream = None if given.get("stream") is None else stream_handle(given["stream"])
+        call, addresses = look_up(operation, given, stream, [])
+        call.structure.launcher.check_given(addresses)
+        if call.structure.neighbours and addresses != call.known_apart:
+            call.check_apart(addresses)
+    except FmhaError as error:
+        return str(error)
+    return None
 
 
 def _launch_in_order(call: Call, addresses: list[int], stream: int, asked: int | None) -> None:

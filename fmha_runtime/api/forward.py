@@ -1,4 +1,4 @@
-"""The forward pass: `attention` and `plan`."""
+"""The forward pass: `attention`, `plan` and `why_not`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fmha_runtime.api.calls import Array, execute, implemented_by
+from fmha_runtime.api.calls import Array, execute, implemented_by, refusal
 from fmha_runtime.api.plans import Plan
 from fmha_runtime.api.structures import Operation
 from fmha_runtime.packs import catalog
@@ -87,6 +87,11 @@ def attention(
 def plan(q: Array, k: Array, v: Array, **options: Any) -> Plan:
     """Validates a call with `attention`'s arguments and loads its kernels, but launches nothing."""
     return Plan(FORWARD, {"q": q, "k": k, "v": v, **options})
+
+
+def why_not(q: Array, k: Array, v: Array, **options: Any) -> str | None:
+    """None if `attention` would take these arguments, or else its reason. It launches nothing, and reads no array."""
+    return refusal(FORWARD, {"q": q, "k": k, "v": v, **options})
 
 
 def sequence_check(problem: Problem) -> Callable[[Callable[[str], Any]], None] | None:

@@ -100,6 +100,13 @@ class Launcher:
         if alignment and address % alignment:
             raise ArgumentError(f"{name} is at address {address:#x}; need a multiple of {alignment}")
 
+    def check_given(self, addresses: list[int]) -> None:
+        """Those of a call's own arrays, before any is allocated. Zero is a placeholder's."""
+        for index, address in enumerate(addresses):
+            if address:
+                self.check(index, address)
+        self._check_aliases(addresses)
+
     def _check_aliases(self, addresses: list[int]) -> None:
         for a, b in self._aliases:
             if addresses[a] != addresses[b] and self._alignments[a]:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 STAGES = {
     "fmha_runtime": [
         *("errors", "dtypes", "packs", "problem", "recipes", "gpu", "arrays", "api", "__init__", "torch jax"),
-        *("flash_attn flash_attn_interface transformers", "commands", "__main__"),
+        *("engines", "flash_attn flash_attn_interface transformers vllm sglang", "commands", "__main__"),
     ],
     "build_kernels": [
         *("__init__", "expressions", "variant", "limits", "device", "attention", "feeds", "small"),

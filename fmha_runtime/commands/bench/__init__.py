@@ -23,6 +23,7 @@ RACES = {
     "end-to-end": "llama",
     "lopsided": "lopsided",
     "serving": "serving",
+    "vllm": "vllm",
 }
 """The suites that are no lists of cells, each with the module whose `jobs` makes it."""
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)

@@ -28,7 +28,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Row:
-    """One cell. `unit` is a time, or else tera-`work` a second."""
+    """One cell. `unit` is a time, or `work` a second, which unless it is tokens is counted in 10^12."""
 
     suite: str
     cell: str
@@ -41,7 +41,9 @@ class Row:
     setup: str = ""
 
     def figure(self, seconds: float) -> float:
-        return seconds * _PER_SECOND[self.unit] if self.unit in _PER_SECOND else self.work / seconds / 1e12
+        if self.unit in _PER_SECOND:
+            return seconds * _PER_SECOND[self.unit]
+        return self.work / seconds / (1 if self.unit == "tokens/s" else 1e12)
 
     def speedup(self, name: str, over: str | None = None) -> float | None:
         """How many times faster `name` is than `over`, by default the fastest peer."""
