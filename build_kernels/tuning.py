@@ -41,6 +41,11 @@ def _small(module: str, *archs: str) -> Kind:
     return Kind(dict.fromkeys(archs, Source(f"build_kernels.small.{module}", lambda _: NoTuning())))
 
 
+def _narrow(spec: Spec) -> hopper.ForwardTuning:
+    """CLIP's 77 keys fit in one such tile, and a window of 128 in two."""
+    return replace(hopper.prefill(spec), tile_k=80)
+
+
 _BACKWARD = {"sm_90a": Source("build_kernels.hopper.backward", backward.default)}
 
 KINDS = {
@@ -51,6 +56,7 @@ KINDS = {
         },
         takes_variants=True,
     ),
+    "narrow": Kind({"sm_90a": Source("build_kernels.hopper.forward", _narrow)}),
     "decode": Kind(
         {"sm_90a": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL)}, takes_variants=True
     ),

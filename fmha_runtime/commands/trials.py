@@ -15,7 +15,7 @@ from fmha_runtime.commands.reference import Floats, Precision, Reference, allowe
 from fmha_runtime.gpu.transfers import numpy_dtype
 from fmha_runtime.packs.manifest import Kernel, Spec
 
-KINDS = {"forward": 203, "decode": 1, "combine": 1, "merge": 1, "bounds": 1, "backward": 203}
+KINDS = {"forward": 203, "narrow": 70, "decode": 1, "combine": 1, "merge": 1, "bounds": 1, "backward": 203}
 """Each with a count of queries that makes the planner choose it. A backward kernel's companions run along with it."""
 
 _KEYS, _HEADS, _KV_HEADS, _PAGE = 331, 2, 1, 16
@@ -29,7 +29,7 @@ def measure(kernel: Kernel) -> Verdict:
     spec = kernel.spec
     if spec.variant:
         return _variant(kernel)
-    inputs = _Inputs.random(spec, _KEYS)
+    inputs = _Inputs.random(spec, kernel.tile_k - 1 if spec.kind == "narrow" else _KEYS)
     return _backward(inputs) if spec.kind == "backward" else _forward(inputs)
 
 
@@ -65,8 +65,8 @@ def _forward(inputs: _Inputs) -> Verdict:
     """On contiguous keys, and on pages in reverse order."""
     spec, (q, k, v) = inputs.spec, (inputs.q, inputs.k, inputs.v)
     options: dict[str, Any] = inputs.options | {"num_splits": 3 if spec.kind == "combine" else None, "return_lse": True}
-    pages = [np.pad(x, ((0, -_KEYS % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *x.shape[1:])[::-1] for x in (k, v)]
-    paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [_KEYS], "cu_seqlens_q": [0, len(q)]}
+    pages = [np.pad(x, ((0, -len(x) % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *x.shape[1:])[::-1] for x in (k, v)]
+    paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [len(k)], "cu_seqlens_q": [0, len(q)]}
     paged: dict[str, Any] = options | {name: _upload(x, "int32") for name, x in paging.items()}
     results = [
         attention(*inputs.upload(q[None], k[None], v[None]), **options),

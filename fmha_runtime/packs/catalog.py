@@ -112,6 +112,12 @@ class Catalog:
             raise UnfitKernel(kernel, f"its pack has no {spec.kind} kernel to go with it")
         return min(able, key=lambda other: _padding(other.spec))
 
+    def twin(self, kernel: Kernel, kind: str) -> Kernel | None:
+        """One of another kind that was built with it, for the same calls."""
+        spec = replace(kernel.spec, kind=kind)
+        twins = (other for other in self.pack_of(kernel).kernels if other.spec == spec)
+        return next((other for other in twins if not self._objection(other, (), kernel)), None)
+
     def _objection(self, kernel: Kernel, needs: Collection[str], defining: Kernel) -> str | None:
         """A variant is whatever its `defining` kernel computes."""
         if kernel.spec.variant and kernel.variant_digest != defining.variant_digest:

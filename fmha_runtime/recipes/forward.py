@@ -44,8 +44,8 @@ def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
 
 
 def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
-    def tiling(kind: str, longest: int, shortest: int = 0) -> Tiling:
-        return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), shortest, longest)
+    def tiling(kind: str, longest: int) -> Tiling:
+        return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), 0, longest)
 
     longest, settings, is_latent = problem.max_len_q, problem.settings, problem.values_in_keys
     short = max(DECODE_ROWS // problem.group, int(not is_latent))
@@ -54,15 +54,24 @@ def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None
     if has_decode_alone or (decodes and longest <= short):
         return _recipe(tiling("decode", longest), card, catalog)
-    prefill = tiling("forward", longest)
+    prefill = _narrowed(tiling("forward", longest), catalog)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
     could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):
         return _recipe(prefill, card, catalog)
     # A server's mixed batch: each kernel takes the sequences that suit it. They use the workspace in turn.
-    long = _recipe(tiling("forward", longest, short + 1), card, catalog, lengths=(short + 1, ANY_LENGTH))
+    long = _recipe(Tiling.best(problem, prefill.kernel, short + 1, longest), card, catalog, (short + 1, ANY_LENGTH))
     brief = _recipe(tiling("decode", short), card, catalog, lengths=(0, short), is_first=False)
     return Recipe(long.steps + brief.steps, most(long.workspace_bytes, brief.workspace_bytes), long.zeroed_bytes)
+
+
+def _narrowed(wide: Tiling, catalog: Catalog) -> Tiling:
+    """With narrower tiles of keys, if it takes no more of them."""
+    kernel = catalog.twin(wide.kernel, "narrow")
+    if kernel is None or wide.problem.settings["batch_invariant"]:
+        return wide
+    narrow = Tiling.best(wide.problem, kernel, wide.shortest, wide.longest)
+    return narrow if narrow.key_tiles <= wide.key_tiles else wide
 
 
 def _recipe(

@@ -45,11 +45,14 @@ MODELS = {
 }
 
 
-def save(name, folder):
+def config_of(name):
     class_name, settings = MODELS[name]
-    kind = getattr(transformers, class_name)
+    return getattr(transformers, class_name).config_class(architectures=[class_name], dtype="bfloat16", **settings)
+
+
+def save(name, folder):
     torch.manual_seed(0)
-    model = kind(kind.config_class(**settings))
+    model = getattr(transformers, MODELS[name][0])(config_of(name))
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.data.normal_(std=weight.shape[1] ** -0.5)

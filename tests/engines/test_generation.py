@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 ANSWERS = ROOT / "build" / "engines" / "answers"
 OURS = {"vllm": "CUSTOM", "sglang": "fmha_aot"}
 THEIRS = {"vllm": ("FLASH_ATTN", "TRITON_ATTN"), "sglang": ("fa3", "triton")}
+PATIENCE_SECONDS = 600
 MARGIN = 1.25
 """The mean gaps of equally exact back ends differ by chance."""
 
@@ -102,7 +103,7 @@ def generate(case, backend, mode, model, scratch):
         }
         request = json.dumps({"engine": case.engine, "out": str(out), "settings": settings})
         request = request.replace('"{model}"', json.dumps(str(model))).replace("{backend}", backend)
-        command = [sys.executable, "-m", "tests.engines.generate", request]
+        command = ["timeout", "-k", "5", str(PATIENCE_SECONDS), sys.executable, "-m", "tests.engines.generate", request]
         with log.open("w") as file:  # a failing SGLang kills its whole group of processes
             subprocess.run(
                 command, cwd=ROOT, env=os.environ | case.environment, stdout=file, stderr=file, start_new_session=True

@@ -30,12 +30,14 @@ def case_for(kernel):
         softcap=4.0 if spec.biased else None,
         alibi=spec.biased,
     )
+    if spec.kind == "narrow":
+        return replace(case, len_k=(2 * kernel.tile_k - 7, 3))
     return replace(case, len_q=(3, 4), heads=3, page_size=16) if spec.kind == "decode" else case
 
 
 def pytest_generate_tests(metafunc):
     shipped = catalog.Pack.read(catalog.shipped_folder()).kernels
-    kernels = [kernel for kernel in shipped if kernel.spec.kind in ("forward", "decode", "combine")]
+    kernels = [kernel for kernel in shipped if kernel.spec.kind in ("forward", "narrow", "decode", "combine")]
     metafunc.parametrize("kernel", kernels, ids=[kernel.file.partition(".")[0] for kernel in kernels])
 
 

@@ -1,0 +1,1 @@
+from tests.adapters.conftest import torch_device  # noqa: F401
