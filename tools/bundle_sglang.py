@@ -85,7 +85,7 @@ def _install(wheels: Path, site: Path) -> None:
         wheels,
     ]
     download += ["--python-version=3.12", "--platform=manylinux2014_x86_64", *platforms, *WHEELS.split()]
-    subprocess.run(list(map(str, download)), check=True)
+    subprocess.run(download, check=True)
     for wheel in wheels.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)

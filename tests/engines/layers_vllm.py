@@ -138,7 +138,7 @@ def test_an_mla_layer(start, request, tmp_path, cache):
     expand.quant_method.apply = lambda layer, x, bias=None: x @ layer.weight.T
     layer = MLAAttention(heads, 0.07, 128, 64, 128, None, 512, expand, cache_config=config.cache_config, prefix="0")
     layer.process_weights_after_loading(*[torch.bfloat16] * (vllm.__version_tuple__ < (0, 36)))
-    layer._k_scale.fill_(0.5)
+    layer._k_scale_float = float(layer._k_scale.fill_(0.5))
     pages = traffic.pages(BLOCK)
     layer.kv_cache = torch.zeros(1 + pages.numel(), BLOCK, 576, dtype=torch.uint8 if cache == "fp8" else None)
 

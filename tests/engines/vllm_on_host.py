@@ -58,8 +58,8 @@ def reshape_and_cache_flash(key, value, key_cache, value_cache, slots, dtype, k_
     _store(value_cache, slots, value, v_scale)
 
 
-def concat_and_cache_mla(latent, rope, cache, slots, kv_cache_dtype, scale):
-    _store(cache, slots, torch.cat((latent, rope), 1), scale)
+def concat_and_cache_mla(latent, rope, cache, slots, kv_cache_dtype, scale, skip_scale=False):
+    _store(cache, slots, torch.cat((latent, rope), 1), 1 if skip_scale else scale)
 
 
 def gather_and_maybe_dequant_cache(src_cache, dst, block_table, cu_seq_lens, scale, seq_starts, **_):
