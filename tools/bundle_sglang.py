@@ -72,20 +72,9 @@ def blank_unused_kernels(path: Path) -> None:
 
 
 def _install(wheels: Path, site: Path) -> None:
-    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 24, 27, 28, 34)]
-    download = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--quiet",
-        "--no-deps",
-        "--only-binary=:all:",
-        "--dest",
-        wheels,
-    ]
-    download += ["--python-version=3.12", "--platform=manylinux2014_x86_64", *platforms, *WHEELS.split()]
-    subprocess.run(download, check=True)
+    platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_17", "_2_24", "_2_27", "_2_28", "_2_34")]
+    options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.12", f"--dest={wheels}", *platforms]
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, *WHEELS.split()], check=True)
     for wheel in wheels.glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from fmha_runtime.commands.bench import PEERS, llama, lopsided, measure, serving, shapes, supervisor, timing  # noqa: E402
+from fmha_runtime.commands.bench import PEERS, llama, lopsided, measure, serving, shapes, supervisor, timing, vllm  # noqa: E402
 from fmha_runtime.commands.bench.race import Entrant, race  # noqa: E402
 from fmha_runtime.commands.bench.report import Row  # noqa: E402
 from fmha_runtime.commands.bench.serving_cells import FP8, ServingCell  # noqa: E402
@@ -64,6 +64,24 @@ def test_a_llamas_steps_agree_with_sdpa(monkeypatch):
     llama._model.cache_clear()
     assert notes(llama.jobs("end-to-end", ["fa2"], 1)) == [{"sdpa": "", "ours": ""}] * 2
     llama._model.cache_clear()
+
+
+def test_both_engines_get_the_same_new_prompts_and_the_first_turn_does_not_count(monkeypatch):
+    class Engine:
+        def __init__(self, *times):
+            self.times, self.prompts = list(times), []
+
+        def seconds(self, prompts, new_tokens):
+            self.prompts.append(str(prompts))
+            return self.times.pop(0)
+
+    engines = {"FA3": Engine(1, 4, 4), "ours": Engine(99, 2, 2)}
+    monkeypatch.setattr(vllm, "_engines", lambda names: engines)
+    monkeypatch.setattr(vllm, "LOADS", [vllm.Load("small", (5, 3), 4)])
+    row = vllm.jobs("vllm", ["fa3"], 2)[0].run(WATCH)
+    assert (row.speedup("ours"), row.figure(2)) == (2, 8)
+    assert engines["ours"].prompts == engines["FA3"].prompts
+    assert len(set(engines["ours"].prompts)) == 3
 
 
 DECODE = ServingCell("decode", "TB/s", ((2, 20), (2, 35)), heads=2, kv_heads=1)

@@ -42,9 +42,17 @@ def python(source, *arguments):
 
 
 def test_importing_loads_no_framework_and_no_driver():
-    modules = python("import sys, fmha_runtime; print(*{name.partition('.')[0] for name in sys.modules})").split()
+    source = "import sys; from fmha_runtime import attention; "
+    modules = python(source + "print(*{name.partition('.')[0] for name in sys.modules})").split()
     assert not {"torch", "jax", "cupy", "cutlass", "numpy", "click", "build_kernels"} & set(modules)
-    assert python("import sys, fmha_runtime; print('cuda.bindings' in sys.modules)") == "False\n"
+    assert python(source + "print('cuda.bindings' in sys.modules)") == "False\n"
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engines_plugin_imports_next_to_nothing(engine):
+    source = f"import sys, typing, importlib; old = {{*sys.modules}}; import fmha_runtime.{engine}"
+    new = python(f"{source}; print(*sys.modules.keys() - old)").split()
+    assert set(new) <= {"__future__", "fmha_runtime", "fmha_runtime.errors", f"fmha_runtime.{engine}"}
 
 
 def test_a_fork_works_before_the_first_use_and_is_explained_after(toy_pack):

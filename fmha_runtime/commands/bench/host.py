@@ -51,7 +51,7 @@ q = wider
 print(imported - start, done - allocated, done - start, time.perf_counter() - done)
 """.replace("{shapes}", str((SHAPE, (*SHAPE[:3], 128))))
 _OUR_PROCESS = _NEW_PROCESS.format(
-    imports="import numpy, fmha_runtime as fmha",
+    imports="import numpy, fmha_runtime as fmha; from fmha_runtime import attention",
     allocate="fmha.DeviceArray.from_numpy(numpy.ones(shape, 'float16'))",
     settle="q.numpy()",
     attend="fmha.attention(q, q, q, causal=True).numpy()",
