@@ -12,7 +12,7 @@ from tests.host.toy import qkv
 
 PRELUDE = """
 import os, pathlib, sys
-import fmha_runtime as fmha
+import fmha_runtime as fmha, fmha_runtime.api.public
 from tests.host import toy
 from tests.interpreter.driver import Driver
 
