@@ -149,6 +149,9 @@ class FmhaImpl(AttentionImpl):
         dtype = get_current_vllm_config().model_config.dtype
         cache_dtype = (self._has_cache and CACHE_DTYPES[kv_cache_dtype]) or dtype
         self._is_fp8 = cache_dtype == torch.float8_e4m3fn
+        # As on vLLM's own back ends, queries follow the cache. Those in fp8 give bfloat16, and take no 16-bit sinks.
+        self.supports_quant_query_input = self._is_fp8 and dtype == torch.bfloat16 and sinks is None
+        dtype = cache_dtype if self.supports_quant_query_input else dtype
         Layer(num_heads, num_kv_heads, head_size, head_size, dtype, cache_dtype).check(
             sinks=None if sinks is None else placeholder(tuple(sinks.shape), sinks.dtype),
             alibi_slopes=None if alibi_slopes is None else placeholder((len(alibi_slopes),), "float32"),
@@ -192,6 +195,8 @@ class FmhaImpl(AttentionImpl):
         if self._is_fp8:
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
             options |= {"k_descale": layer._k_scale, "v_descale": layer._v_scale}
+        if q.dtype == torch.float8_e4m3fn:
+            options["q_descale"] = layer._q_scale
         attn_metadata.step.attend(q, *self._split(kv_cache), out=out, **options)
         return output
 

@@ -34,7 +34,7 @@ class Vllm:
             model,
             attention_backend=backend,
             runner="pooling" if embeds else "auto",
-            skip_tokenizer_init=True,
+            skip_tokenizer_init=not embeds,
             disable_log_stats=False,
             max_model_len=CONTEXT,
             max_num_seqs=SEQUENCES,

@@ -59,6 +59,9 @@ def save(name, folder):
     model.bfloat16().save_pretrained(folder)
     if name == "mimo":
         _add_sinks(folder)
+    if name == "bert":  # vLLM embeds nothing without one
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, SHAPE["vocab_size"]))]
+        transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
     return folder
 
 
