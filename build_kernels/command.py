@@ -23,7 +23,9 @@ from fmha_runtime.packs.cards import DEFAULT_ARCH
 
 _say = partial(click.echo, err=True)
 _field = partial(click.option, multiple=True)
-_LIST_FLAGS = {f"--{name.replace('_', '-')}" for name in (*spelling.FIELDS, "tuning") if name != "biased"}
+_LIST_FLAGS = {
+    f"--{name.replace('_', '-')}" for name in (*spelling.FIELDS, "tuning") if name not in ("biased", "general")
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class _Command(click.Command):
 @_field("--kv-dtype", metavar="DTYPE", help="Of K and V.  [default: that of Q]")
 @_field("--variant", metavar="FILE", help="A Python file that defines a score or a mask. It is run.")
 @click.option("--biased", is_flag=True, help="Support softcap, ALiBi and a scale that is not positive.")
+@click.option("--general", is_flag=True, help="Support those, and a bias, a mask and dropout.")
 @_field("--tuning", metavar="KEY=VALUE", help="Override a tile size or a stage count; --dry-run shows the keys.")
 @_field("--only", metavar="FILTER", help="Build a part of the list: 'kind=forward,head_dim=128', or a glob on names.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The pack.  [default: the user folder]")
@@ -120,11 +123,10 @@ def _wrapper(name: str | None) -> Callable[[Store], Path]:
     return lambda store: wheel.wrap(store, title or wheel.WheelName.after(store.folder))
 
 
-def _table(*, biased: bool, tuning: tuple[str, ...], **fields: tuple[str, ...]) -> dict[str, Any]:
+def _table(*, biased: bool, general: bool, tuning: tuple[str, ...], **fields: tuple[str, ...]) -> dict[str, Any]:
     """The flags as a `[[kernels]]` table."""
     table: dict[str, Any] = {name: _items(values) for name, values in fields.items() if values}
-    if biased:
-        table["biased"] = True
+    table |= {name: True for name, is_set in (("biased", biased), ("general", general)) if is_set}
     if tuning:
         table["tuning"] = spelling.pairs(",".join(_items(tuning)))
     return table

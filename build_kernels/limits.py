@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
+from fmha_runtime.packs.convention import WIDEST_TILE
 from fmha_runtime.packs.manifest import Spec
 
 SHARED_BYTES = 227 * 1024
@@ -19,9 +20,20 @@ def require_shared_memory(needed: int) -> None:
     require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
 
 
-def require_head_dims(spec: Spec) -> None:
-    dims, step = (spec.head_dim, spec.value_dim), 64 if spec.kv_dtype == FP8 else 16
-    require(all(0 < d <= 256 and d % step == 0 for d in dims), f"head dims are multiples of {step} up to 256")
+def is_wide(spec: Spec) -> bool:
+    return max(spec.head_dim, spec.value_dim) > WIDEST_TILE
+
+
+def require_head_dims(spec: Spec, widest_keys: int = 512, widest_values: int = WIDEST_TILE) -> None:
+    step = 64 if spec.kv_dtype == FP8 else 16
+    widest = (WIDEST_TILE,) * 2 if spec.kv_dtype == FP8 else (widest_keys, widest_values)
+    fits = (0 < d <= most and d % step == 0 for d, most in zip((spec.head_dim, spec.value_dim), widest, strict=True))
+    require(all(fits), f"head dims are multiples of {step} up to {'/'.join(map(str, dict.fromkeys(widest)))}")
+
+
+def require_mask_tile(spec: Spec, knob: str, columns: int, stages_bias: bool) -> None:
+    require(not spec.general or columns in (32, 64, 128), f"{knob} of a general kernel is 32, 64 or 128")
+    require(spec.general or not stages_bias, "stages_bias is for a general kernel")
 
 
 def tile_bytes(rows: int, columns: int, dtype: str) -> int:

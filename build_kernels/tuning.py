@@ -56,7 +56,7 @@ KINDS = {
         },
         takes_variants=True,
     ),
-    "narrow": Kind({"sm_90a": Source("build_kernels.hopper.forward", _narrow)}),
+    "narrow": Kind({"sm_90a": Source("build_kernels.hopper.forward", _narrow)}, takes_variants=True),
     "decode": Kind(
         {"sm_90a": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL)}, takes_variants=True
     ),
@@ -66,6 +66,8 @@ KINDS = {
     "backward_norm": Kind(_BACKWARD, takes_variants=True),
     "backward_prepare": replace(_small("prepare", "sm_90a"), takes_variants=True),
     "backward_fold": _small("fold", "sm_90a"),
+    "bias": _small("bias", "sm_90a", "sm_100f"),
+    "mask": _small("mask", "sm_90a", "sm_100f"),
     "bounds": _small("bounds", "sm_90a", "sm_100f"),
     "combine": _small("combine", "sm_90a", "sm_100f"),
     "merge": _small("merge", "sm_90a", "sm_100f"),
@@ -77,6 +79,8 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     require(spec.kind in KINDS, f"there is no kind {spec.kind!r}")
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
     require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
+    require(not spec.general or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel is never general")
+    require(spec.biased or not spec.general, "a general kernel is biased too")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
     source = KINDS[spec.kind].sources[spec.arch]
     tuning = replace(source.default(spec), **overrides)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cutlass import Int32
 
-from build_kernels.device.tracing import minimum
+from build_kernels.device.arithmetic import Divisor
+from build_kernels.device.tracing import Registers, Value, maximum, minimum, when, where
+
+View = tuple[Int32, Int32]
+"""The first key in view, which may be negative, and one past the last."""
 
 
 @dataclass(frozen=True)
@@ -15,11 +20,27 @@ class Window:
 
     left: Int32
     right: Int32
+    chunk: Divisor
+    """Unless it is zero, a query sees only the chunk of so many keys in which its diagonal lies."""
 
-    def first(self, diagonal: Int32) -> Int32:
-        """The first key in view; it may be negative."""
-        return diagonal - self.left
+    def views(self, diagonals: Sequence[Int32], length: Int32, origin: Value = 0) -> list[View]:
+        """From each diagonal. Chunks are counted from `origin`."""
+        firsts, ends = (Registers(len(diagonals), Int32) for _ in range(2))
+        firsts.assign(diagonal - self.left for diagonal in diagonals)
+        ends.assign(minimum(diagonal + self.right + 1, length) for diagonal in diagonals)
+        with when(self.chunk.value != 0, rare=True):
+            for i, diagonal in enumerate(diagonals):
+                start = origin + self.chunk.quotient(maximum(diagonal - origin, 0)) * self.chunk.value
+                firsts[i] = maximum(firsts[i], start)
+                ends[i] = minimum(ends[i], start + where(diagonal < origin, 0, self.chunk.value))
+        return list(zip(firsts, ends, strict=True))
 
-    def end(self, diagonal: Int32, length: Int32) -> Int32:
-        """One past the last key in view."""
-        return minimum(diagonal + self.right + 1, length)
+    def of_any(self, diagonal: Int32, rows: Value, length: Int32, origin: Value = 0) -> View:
+        """The keys that any of so many consecutive rows sees."""
+        (first, _), (_, end) = self.views([diagonal, diagonal + rows - 1], length, origin)
+        return first, end
+
+    def of_all(self, diagonal: Int32, rows: Value, length: Int32, origin: Value = 0) -> View:
+        """Those that they all see."""
+        (_, end), (first, _) = self.views([diagonal, diagonal + rows - 1], length, origin)
+        return first, end

@@ -10,8 +10,9 @@ from functools import reduce
 
 from cutlass import Boolean, Float32, Int32, Int64
 
+from build_kernels.attention.hiding import Hider
 from build_kernels.attention.masks import Window
-from build_kernels.attention.scores import Change, Held
+from build_kernels.attention.scores import Held
 from build_kernels.attention.work import Work
 from build_kernels.device.memory import element, load_if
 from build_kernels.device.threads import WARP, lane_index, votes
@@ -41,16 +42,16 @@ class Picks:
         return [load_if((at < rows) & (first + at < self.count), element(own, first + at), NO_KEY) for at in places]
 
     def shows(self, work: Work, key: Int32) -> Boolean:
-        is_in_window = (key >= self.window.first(work.diagonal)) & (key < self.window.end(work.diagonal, work.length))
-        return (key >= 0) & is_in_window
+        ((first, end),) = self.window.views([work.diagonal], work.length)
+        return (key >= 0) & (key >= first) & (key < end)
 
 
-class PicksOrMask(Change):
+class PicksOrMask(Hider):
     """Hides the places of a list that show no key. With no lists, it is `mask`."""
 
-    def __init__(self, held: Held, picks: Picks, mask: Change, tile_k: int) -> None:
-        self._held, self._picks, self._mask, self._tile_k = held, picks, mask, tile_k
-        self._listed = Registers(ceil_div(tile_k, WARP), Int32)
+    def __init__(self, held: Held, picks: Picks, mask: Hider) -> None:
+        self._held, self._picks, self._mask, self._tile_k = held, picks, mask, held.tile
+        self._listed = Registers(ceil_div(held.tile, WARP), Int32)
 
     def begin(self, work: Work) -> None:
         self._mask.begin(work)
@@ -70,7 +71,7 @@ class PicksOrMask(Change):
     def _hide(self, work: Work) -> None:
         columns, shown = self._held.columns, [votes(self._picks.shows(work, key)) for key in self._listed]
 
-        def kept(score: Float32, _row: int, i: int) -> Float32:
+        def kept(r: int, i: int, score: Float32) -> Float32:
             word, bit = divmod(columns.offset(i), WARP)
             return where(shown[word] >> columns.first & (1 << bit) != 0, score, -math.inf)
 

@@ -10,11 +10,11 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from build_kernels.attention.softmax import Total
 from build_kernels.attention.work import Place, Work
-from build_kernels.device.arithmetic import pack, product, spread_nan, unpack
+from build_kernels.device.arithmetic import pack, product, spread_nan
 from build_kernels.device.fragments import Columns, Rows
-from build_kernels.device.memory import Array, Record, Table, element, load, store
+from build_kernels.device.memory import Array, Record, Table, element, load, load_half, store
 from build_kernels.device.threads import thread_index, transpose
-from build_kernels.device.tracing import Pointer, Registers, Value, either, pinned, ptx, when, where
+from build_kernels.device.tracing import Pointer, Registers, Value, either, pinned, when, where
 
 STORE_WORDS = 4
 
@@ -74,7 +74,7 @@ class Sinks:
             sinks.assign(load(address, Float32) for address in addresses)
 
         def narrow() -> None:
-            sinks.assign(unpack([ptx("ld.global.u16 $0, [$1];", at, out=Int32)], dtype)[0] for at in addresses)
+            sinks.assign(load_half(address, dtype) for address in addresses)
 
         with when((self.logits.address != 0) & wanted):
             either(self.item_bytes == 4, wide, narrow)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.shares import by_guessed_shares, by_shares
 from build_kernels.attention.tickets import Tickets
 from build_kernels.attention.units import Shape, Units
-from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.device.queue import Queue
 from build_kernels.device.threads import WARP, follow_previous_launch
@@ -21,7 +21,7 @@ def schedule(
     arguments: ForwardArguments,
     shape: Shape,
     queue: Queue,
-    custom: Custom | None,
+    custom: Custom,
     prefetch: Callable[[Work], None] | None = None,
     picks: Picks | None = None,
 ) -> None:
@@ -32,7 +32,8 @@ def schedule(
     """
     units = Units(arguments, shape, queue, custom, prefetch, picks)
     order, sequences = arguments.order, arguments.sequences
-    tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.seqlens_k | sequences.q_offsets
+    tables = sequences.queries.cu_seqlens | sequences.keys.cu_seqlens | sequences.q_offsets
+    tables |= sequences.seqlens_q | sequences.seqlens_k
     guessed = (order.team != 0) & (sequences.count <= WARP) & bool(prefetch)
     records_cuts = (order.splits > 1) | (order.partial_tiles != 0)
     with when(((tables != 0) & ~guessed) | records_cuts | bool(custom)):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.changes import Changes, Custom
+from build_kernels.attention.hiding import Hider, KeyRange, Mask, SignAndMask
 from build_kernels.attention.picks import Picks, PicksOrMask
-from build_kernels.attention.scores import Change, Held, Mask, Scale, ScaleCapAndSlope, SignAndMask
-from build_kernels.attention.variant_scores import Functions, KeyRange
-from build_kernels.attention.variants import Custom
-from build_kernels.attention.work import Work, tile_at
+from build_kernels.attention.scores import Held, Patch
+from build_kernels.attention.work import Place, Work, tile_at
 from build_kernels.device.arithmetic import LOG2_E, absolute, fmax
 from build_kernels.device.threads import uniform
-from build_kernels.device.tracing import Value, Variable
+from build_kernels.device.tracing import Registers, Value, Variable
 from fmha_runtime.dtypes import FP8
 from fmha_runtime.packs.manifest import Spec
 
@@ -28,51 +29,68 @@ class Scorer:
     def __init__(
         self,
         held: Held,
+        places: Sequence[Place],
         spec: Spec,
         arguments: ForwardArguments,
-        custom: Custom | None,
+        custom: Custom,
         group: Value,
-        tile_k: int,
         picks: Picks | None = None,
+        staging: Int32 | None = None,
     ) -> None:
-        self._tile_k, self._pivots = tile_k, spec.biased
+        self._tile_k, self._places, self._pivots = held.tile, places, spec.biased
         self._pivot, self._tiles = Variable(0), Variable(0)
-        self._changes: list[Change] = []
         has_descales = spec.kv_dtype == FP8
-        if spec.biased:
-            self._changes.append(ScaleCapAndSlope(held, arguments.scoring))
-        elif (custom and custom.defines("score")) or (has_descales and (custom or picks)):
-            self._changes.append(Scale(held))
-        self._scales = bool(self._changes)
-        if custom:
-            self._changes.append(Functions(held, custom, tile_k))
-        if custom and custom.defines("first"):
-            self._changes.append(KeyRange(held, custom, tile_k))
-        kind = SignAndMask if has_descales and not self._scales else Mask
-        mask = kind(held, arguments.window, arguments.packing, group, tile_k)
-        self._changes.append(PicksOrMask(held, picks, mask, tile_k) if picks else mask)
+        must_scale = has_descales and bool(custom.variant or picks)
+        self._changes = Changes(held, spec, arguments.scoring, custom, staging, must_scale=must_scale)
+        kind = SignAndMask if has_descales and not self._changes.scales else Mask
+        mask = kind(held, places, arguments.window, arguments.packing, group)
+        self._hiders: list[Hider] = [PicksOrMask(held, picks, mask) if picks else mask]
+        if custom.variant and custom.variant.defines("first"):
+            self._hiders.insert(0, KeyRange(held, places, custom.variant))
+
+    def request(self, work: Callable[[], Work], step: Value) -> None:
+        """Call before the product, and for new work even before `begin`."""
+        self._changes.request(lambda: self._patch(work, tile_at(step, work().pivot, work().tiles) * self._tile_k))
 
     def begin(self, work: Work) -> Float32:
         """Prepares for new work, and returns the factor that turns a score into an exponent of two."""
         if self._pivots:
             self._pivot.value, self._tiles.value = uniform(work.pivot), uniform(work.tiles)
-        for change in self._changes:
-            change.begin(work)
-        return Float32(LOG2_E) if self._scales else fmax(absolute(work.scale) * LOG2_E, SMALLEST_SCALE)
+        self._changes.begin(self._patch(lambda: work, 0))
+        for hider in self._hiders:
+            hider.begin(work)
+        return fmax(absolute(self._changes.pending(work.scale)) * LOG2_E, SMALLEST_SCALE)
 
     def decide(self, step: Value) -> None:
         """May be called before the product."""
-        for change in self._changes:
-            change.decide(self._start(step))
+        for hider in self._hiders:
+            hider.decide(self._start(step))
 
     def fetch(self, work: Callable[[], Work], step: Value) -> None:
         """Call before waiting for the scores."""
-        for change in self._changes:
-            change.fetch(work, self._start(step))
+        self._changes.fetch(partial(self._patch, work, self._start(step)))
+        for hider in self._hiders:
+            hider.fetch(work, self._start(step))
 
     def apply(self, work: Callable[[], Work], step: Value) -> None:
-        for change in self._changes:
-            change.apply(work, self._start(step))
+        self._changes.apply(partial(self._patch, work, self._start(step)))
+        for hider in self._hiders:
+            hider.apply(work, self._start(step))
+
+    def drop(self, weights: Registers, work: Callable[[], Work], step: Value) -> None:
+        """Call with the rounded weights, once the softmax has summed them."""
+        self._changes.drop(weights, partial(self._patch, work, self._start(step)))
 
     def _start(self, step: Value) -> Value:
         return (tile_at(step, self._pivot.value, self._tiles.value) if self._pivots else step) * self._tile_k
+
+    def _patch(self, work: Callable[[], Work], start: Value) -> Patch:
+        now = work()
+        return Patch(
+            sequence=now.sequence,
+            shift=now.diagonal - now.position,
+            heads=[now.head + place.head for place in self._places],
+            rows=[now.position + place.token for place in self._places],
+            first_column=now.first_key + start,
+            scale=now.scale,
+        )

@@ -1,20 +1,25 @@
-"""The built-in changes to scores between the product and the softmax: scale, softcap, ALiBi, mask."""
+"""The changes to scores between the product and the softmax. Each is written once, for both passes.
+
+A change works in place on the part of a tile that one thread holds. In the backward pass it also multiplies the
+gradient of those scores by its derivative.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 
-from build_kernels.attention.masks import Window
 from build_kernels.attention.softmax import Scores
-from build_kernels.attention.work import Packing, Place, Work
 from build_kernels.device.arithmetic import absolute, fma, reciprocal, tanh
-from build_kernels.device.fragments import Columns
+from build_kernels.device.fragments import Columns, Rows
 from build_kernels.device.memory import Table
-from build_kernels.device.threads import uniform
-from build_kernels.device.tracing import Registers, Value, Variable, either, pinned, when, where
+from build_kernels.device.tracing import Registers, Value, clamp, afresh, either, when
+
+Function = Callable[..., Value]
+"""Takes a row, an index in that row, and the values that tiles have there."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +34,67 @@ class Scoring:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """Where a thread's part of one tile lies in its sequence."""
+
+    sequence: Int32
+    shift: Int32
+    """The diagonal of the sequence's first query."""
+    heads: Sequence[Int32]
+    rows: Sequence[Int32]
+    first_column: Int32
+    """Of the tile."""
+    scale: Float32
+
+
+Locate = Callable[[], Patch]
+"""Working it out is put off until it is needed, which saves registers."""
+
+
+@dataclass(frozen=True)
 class Held:
-    """The part of a tile of scores that one thread holds."""
+    """The part of a tile of scores that one thread holds. Its rows are queries, unless it `holds_keys`."""
 
     scores: Scores
-    places: Sequence[Place]
+    rows: int
     columns: Columns
+    tile: int
+    """Columns in the whole tile."""
+    is_backward: bool = False
+    holds_keys: bool = False
+    gradient: Scores | None = None
 
-    def map(self, change: Callable[[Float32, int, int], Float32]) -> None:
-        """`change` takes a score, its row, and its index in that row."""
-        rows = self.scores.read()
-        self.scores.write([[change(score, r, i) for i, score in enumerate(row)] for r, row in enumerate(rows)])
+    @property
+    def width(self) -> int:
+        return 2 * self.tile // self.columns.period
+
+    def position(self, patch: Patch) -> Callable[[int], Int32]:
+        """Of each of its columns. It is worked out when first asked for."""
+        first = afresh(patch.first_column + self.columns.first)
+        return cache(lambda i: first + self.columns.offset(i))
+
+    def each(self, function: Function, *tiles: Rows) -> list[list[Value]]:
+        """Going column by column spares registers."""
+        rows = range(self.rows)
+        columns = [[function(r, i, *(tile[r][i] for tile in tiles)) for r in rows] for i in range(self.width)]
+        return [[column[r] for column in columns] for r in rows]
+
+    def map(self, value: Function) -> None:
+        """For a change whose derivative is one. The scale counts as that, and is left to the gradients' last factor."""
+        self.scores.write(self.each(value, self.scores.read()))
+
+    def bend(self, change: Function) -> None:
+        """`change` returns the value, and a function that gives the derivative."""
+        if self.gradient is None:
+            return self.map(lambda r, i, score: change(r, i, score)[0])
+
+        def both(r: int, i: int, score: Float32, gradient: Float32) -> tuple[Float32, Float32]:
+            value, derivative = change(r, i, score)
+            return value, gradient * derivative()
+
+        pairs = self.each(both, self.scores.read(), self.gradient.read())
+        for which, tile in enumerate((self.scores, self.gradient)):
+            tile.write([[pair[which] for pair in row] for row in pairs])
 
     def keep(self, ranges: Sequence[tuple[Int32, Int32]]) -> None:
         """Hides all but one range of columns in each row."""
@@ -47,93 +102,68 @@ class Held:
 
 
 class Change:
-    """`start` counts keys from the work's first to the tile's. Reading the work is put off until it is needed."""
+    def __init__(self, held: Held) -> None:
+        self.held = held
 
-    def begin(self, work: Work) -> None:
-        """Prepares for new work."""
+    def request(self, locate: Locate) -> None:
+        """Starts copies, before the product. It comes even before `begin`."""
 
-    def decide(self, start: Value) -> None:
-        """Settles branches before the product starts, so that no time passes over them once the scores are ready."""
+    def begin(self, patch: Patch) -> None:
+        """Prepares for new rows."""
 
-    def fetch(self, work: Callable[[], Work], start: Value) -> None:
-        """Starts loads, before the scores are ready."""
+    def fetch(self, locate: Locate) -> None:
+        """Starts loads, while the product runs."""
 
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
+    def apply(self, locate: Locate) -> None:
         raise NotImplementedError
 
 
 class Scale(Change):
-    def __init__(self, held: Held) -> None:
-        self._held = held
-
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
-        scale = work().scale
-        self._held.map(lambda score, row, i: score * scale)
+    def apply(self, locate: Locate) -> None:
+        scale = locate().scale
+        self.held.map(lambda r, i, score: score * scale)
 
 
-class ScaleCapAndSlope(Change):
-    def __init__(self, held: Held, scoring: Scoring) -> None:
-        self._held, self._scoring = held, scoring
-        self._slopes = Registers(len(held.places))
+class ScaleAndCap(Scale):
+    """Where the scale `is_put_off`, a later multiplication takes it along."""
 
-    def begin(self, work: Work) -> None:
-        table = self._scoring.slopes
-        self._slopes.assign(-table.get(work.sequence, work.head + place.head, 0.0) for place in self._held.places)
+    def __init__(self, held: Held, softcap: Float32, is_put_off: Callable[[Float32], Boolean]) -> None:
+        super().__init__(held)
+        self._softcap, self._is_put_off = softcap, is_put_off
 
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
-        held, cap, now = self._held, self._scoring.softcap, work()
+    def apply(self, locate: Locate) -> None:
+        cap, scale = self._softcap, locate().scale
 
         def capped() -> None:
-            inner = now.scale * reciprocal(cap)
-            held.map(lambda score, row, i: cap * tanh(score * inner))
+            inner = clamp(scale * reciprocal(cap), -1e30, 1e30)
 
-        either(cap > 0.0, capped, lambda: held.map(lambda score, row, i: score * now.scale))
-        with when(self._scoring.slopes.address != 0):
-            first_key, slopes = now.first_key + start + held.columns.first, list(self._slopes)
-            ahead = [Float32(now.diagonal + place.token - first_key) for place in held.places]
-            held.map(lambda score, r, i: fma(absolute(ahead[r] - float(held.columns.offset(i))), slopes[r], score))
+            def change(r: int, i: int, score: Float32) -> tuple[Float32, Callable[[], Float32]]:
+                bent = tanh(score * inner)
+                return cap * bent, lambda: fma(-bent, bent, 1.0)
 
+            self.held.bend(change)
 
-class Mask(Change):
-    """Hides keys, in just those tiles where some of a group's rows do not see them all."""
+        def scaled() -> None:
+            with when(~self._is_put_off(scale)):
+                Scale.apply(self, locate)
 
-    def __init__(self, held: Held, window: Window, packing: Packing, group: Value, tile_k: int) -> None:
-        self._held, self._window, self._tile_k = held, window, tile_k
-        self._first_token = group * packing.group_tokens
-        self._last_token = self._first_token + packing.group_tokens - 1
-        self._open_from, self._open_to = Variable(0), Variable(0)
-        self._decided: list[Value] = []
-
-    def begin(self, work: Work) -> None:
-        first = self._window.first(work.diagonal + self._last_token)
-        end = self._window.end(work.diagonal + self._first_token, work.length)
-        self._open_from.value = uniform(first - work.first_key)
-        self._open_to.value = uniform(end - work.first_key - self._tile_k)
-
-    def decide(self, start: Value) -> None:
-        self._decided = pinned([self._is_needed(start)])
-
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
-        with when(self._decided.pop() if self._decided else self._is_needed(start)):
-            self._hide(work(), start)
-
-    def _is_needed(self, start: Value) -> Value:
-        return (self._open_from.value > start) | (self._open_to.value < start)
-
-    def _hide(self, work: Work, start: Value) -> None:
-        diagonals, first_key = [work.diagonal + place.token for place in self._held.places], work.first_key + start
-        ranges = [(self._window.first(d), self._window.end(d, work.length)) for d in diagonals]
-        self._held.keep([(first - first_key, end - first_key) for first, end in ranges])
+        either(cap > 0.0, capped, scaled)
 
 
-class SignAndMask(Mask):
-    """Also gives scores the sign of a negative descale. Then no tile counts as open, so others pay nothing for it."""
+class Slope(Change):
+    """ALiBi."""
 
-    def begin(self, work: Work) -> None:
-        super().begin(work)
-        self._open_to.value = uniform(where(work.scale < 0.0, -1, self._open_to.value))
+    def __init__(self, held: Held, table: Table) -> None:
+        super().__init__(held)
+        self._table, self._slopes = table, Registers(held.rows)
 
-    def _hide(self, work: Work, start: Value) -> None:
-        with when(work.scale < 0.0, rare=True):
-            self._held.map(lambda score, row, i: -score)
-        super()._hide(work, start)
+    def begin(self, patch: Patch) -> None:
+        self._slopes.assign(-self._table.get(patch.sequence, head, 0.0) for head in patch.heads)
+
+    def apply(self, locate: Locate) -> None:
+        held = self.held
+        with when(self._table.address != 0):
+            patch, slopes = locate(), list(self._slopes)
+            past = (-patch.shift if held.holds_keys else patch.shift) - patch.first_column - held.columns.first
+            ahead = [Float32(row + past) for row in patch.rows]
+            held.map(lambda r, i, score: fma(absolute(ahead[r] - float(held.columns.offset(i))), slopes[r], score))

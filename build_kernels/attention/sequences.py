@@ -19,7 +19,18 @@ from build_kernels.device.threads import (
     lane_index,
     running,
 )
-from build_kernels.device.tracing import Pointer, Registers, Variable, clamp, loop, maximum, repeat, when, where
+from build_kernels.device.tracing import (
+    Pointer,
+    Registers,
+    Variable,
+    clamp,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    when,
+    where,
+)
 from fmha_runtime.packs.convention import MOST_OFFSET
 
 
@@ -80,24 +91,29 @@ class Sequences:
     q_offsets: Pointer
     poison: Float32
     """NaN: what the results of a corrupt sequence get."""
+    seqlens_q: Pointer
+    top_left: Int32
+    """Whether the first query's diagonal is the first key."""
 
     def __getitem__(self, index: Int32) -> Sequence:
         room = self.keys.span(where(index < self.batch, index, 0), self.batch)
         return self.within(index, self.queries.span(index, self.batch), room)
 
     def within(self, index: Int32, queries: Span, room: Span) -> Sequence:
-        """Reads how many of the keys in `room` are used, and where the diagonal is. Both are clamped, if corrupt."""
+        """Reads how many queries and keys are used, and where the diagonal is. Each is clamped, if corrupt."""
         real = index < self.batch
         stated = load_if(real & (self.seqlens_k != 0), element(self.seqlens_k, index), where(real, room.length, 0))
         used = clamp(stated, 0, room.length)
+        asking = load_if(real & (self.seqlens_q != 0), element(self.seqlens_q, index), queries.length)
+        rows = where(asking < 0, queries.length, minimum(asking, queries.length))
         has_offset = real & (self.q_offsets != 0)
         offset = load_if(has_offset, element(self.q_offsets, index), 0)
         shift = clamp(offset, -MOST_OFFSET, MOST_OFFSET)
         return Sequence(
             index=where(real, index, 0),
-            shift=where(has_offset, shift, used - queries.length),
-            is_corrupt=(stated ^ used) | (offset ^ shift),
-            queries=queries,
+            shift=where(has_offset | (self.top_left != 0), shift, used - rows),
+            is_corrupt=(stated ^ used) | (offset ^ shift) | (asking ^ rows),
+            queries=Span(queries.batch, queries.start, rows),
             keys=Span(room.batch, room.start, used),
         )
 

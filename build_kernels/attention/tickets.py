@@ -91,7 +91,7 @@ class Tickets:
         def more() -> Boolean:
             for each in (slab, tile, piece, splits, slot):  # so that the last ticket's take no registers meanwhile
                 each.value = 0
-            either((sequences.queries.cu_seqlens != 0) | self._balances, walked, dense)
+            either(((sequences.queries.cu_seqlens | sequences.seqlens_q) != 0) | self._balances, walked, dense)
             return index.value < sequences.count
 
         with repeat(more):

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from cutlass import Boolean, Int32
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence
-from build_kernels.attention.variants import Custom, Evaluation, Point
+from build_kernels.attention.variants import Point
 from build_kernels.attention.work import Work
 from build_kernels.device.arithmetic import divide, divide_up, spread_nan
 from build_kernels.device.memory import element
@@ -78,7 +79,7 @@ class Units:
         arguments: ForwardArguments,
         shape: Shape,
         queue: Queue,
-        custom: Custom | None,
+        custom: Custom,
         prefetch: Callable[[Work], None] | None,
         picks: Picks | None,
     ) -> None:
@@ -109,29 +110,30 @@ class Units:
         return Unit(sequence, kv_head, head, skipped, position, minimum(end, length) - position)
 
     def keys_of(self, unit: Unit) -> Keys:
-        """With a variant's `key_range`, only those that it lets any of the unit's rows see."""
+        """Only those that a mask or a variant's `key_range` lets any of the unit's rows see."""
         sequence, heads = unit.sequence, self.arguments.packing.heads
-        if not (self._custom and self._custom.defines("first")):
+        if self._custom.has_ranges is False:
             return self.keys(sequence, unit.position, unit.tokens)
-        first, end = Variable(sequence.keys.length), Variable(0)
-        shared: Point = {"batch": sequence.index, "shift": sequence.shift}
-        for row in loop(lane_index(), unit.tokens * heads, WARP):
-            point = {**shared, "head": unit.head + row % heads, "query": unit.position + row // heads}
-            evaluation = Evaluation(self._custom)
-            first.value = minimum(first.value, evaluation.result("first", point))
-            end.value = maximum(end.value, evaluation.result("end", point))
-        first_key = maximum(across(WARP, minimum, first.value), 0) & -2
-        return self.keys(sequence, unit.position, unit.tokens, first_key, across(WARP, maximum, end.value))
+        first, end = Variable(0), Variable(sequence.keys.length)
+        with when(self._custom.has_ranges):
+            first.value, end.value = end.value, 0
+            shared: Point = {"batch": sequence.index, "shift": sequence.shift}
+            for row in loop(lane_index(), unit.tokens * heads, WARP):
+                point = {**shared, "head": unit.head + row % heads, "query": unit.position + row // heads}
+                low, high = self._custom.key_range(point, sequence.keys.length)
+                first.value, end.value = minimum(first.value, low), maximum(end.value, high)
+            first.value, end.value = across(WARP, minimum, first.value) & -2, across(WARP, maximum, end.value)
+        return self.keys(sequence, unit.position, unit.tokens, first.value, end.value)
 
     def keys(self, sequence: Sequence, position: Value, tokens: Int32, first_key: Value = 0, end: Value = None) -> Keys:
         """The tiles of keys that any of these queries sees, among those from `first_key` to `end`."""
         window, length = self.arguments.window, sequence.keys.length
-        diagonal = position + sequence.shift
-        first = Variable(maximum(window.first(diagonal), first_key))
+        first_seen, end = window.of_any(position + sequence.shift, tokens, length if end is None else end)
+        first = Variable(maximum(first_seen, first_key))
         with when(first.value > 0):
-            is_fixed = self.arguments.order.stretch_tiles != 0
+            is_fixed = (self.arguments.order.stretch_tiles != 0) | bool(self._custom.general)
             first.value -= divide(first.value, where(is_fixed, self.shape.tile_k, self.arguments.cache.copy_rows))[1]
-        count = window.end(diagonal + tokens - 1, length if end is None else minimum(end, length)) - first.value
+        count = end - first.value
         if self._picks:
             first.value = where(self._picks.are_given, 0, first.value)
             count = where(self._picks.are_given, self._picks.count, count)
@@ -153,6 +155,8 @@ class Units:
         )
         work = self._work(unit, keys, begin, end, partial)
         scale = work.scale * q_descale * k_descale
+        if self._custom.general:
+            v_descale *= self._custom.general.dropout.gain
         value_scale = spread_nan(scale, v_descale + self.arguments.sequences.blank(unit.sequence))
         self.queue.put(self.cursor, replace(work, carried=carried, scale=scale, value_scale=value_scale))
 

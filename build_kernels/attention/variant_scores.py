@@ -1,4 +1,4 @@
-"""A variant's changes to the scores of a forward kernel."""
+"""A variant's changes to scores."""
 
 from __future__ import annotations
 
@@ -9,54 +9,62 @@ from functools import reduce
 
 from cutlass import Int32, Int64
 
-from build_kernels.attention.scores import Change, Held
-from build_kernels.attention.variants import Aux, Custom, Evaluation, Point
-from build_kernels.attention.work import Work
+from build_kernels.attention.scores import Change, Held, Locate, Patch
+from build_kernels.attention.variants import Applied, Aux, Evaluation, Point
 from build_kernels.device.fragments import Columns
 from build_kernels.device.memory import element, load_words
 from build_kernels.device.threads import any_lane
-from build_kernels.device.tracing import Pointer, Registers, Value, clamp, either, minimum, ptx, when, where
+from build_kernels.device.tracing import Pointer, Registers, Value, either, minimum, ptx, where
 from fmha_runtime.dtypes import ITEM_BYTES
 
 
-def _row_points(work: Work, held: Held) -> list[Point]:
-    shared: Point = {"batch": work.sequence, "shift": work.diagonal - work.position}
-    return [{**shared, "head": work.head + place.head, "query": work.position + place.token} for place in held.places]
+def points(held: Held, patch: Patch) -> Callable[[int, int], Point]:
+    """Of each of a thread's scores."""
+    row, column = ("key", "query") if held.holds_keys else ("query", "key")
+    shared, position = {"batch": patch.sequence, "shift": patch.shift}, held.position(patch)
+    return lambda r, i: {**shared, "head": patch.heads[r], row: patch.rows[r], column: position(i)}
 
 
 class Functions(Change):
-    """Applies `score` and `mask`. Loads whose last index is the key itself are made early, and in pairs."""
+    """Applies `score` and `mask`. Going forward, loads whose last index is the key are made early, and in pairs."""
 
-    def __init__(self, held: Held, custom: Custom, tile_k: int) -> None:
-        self._held, self._custom, self._tile_k = held, custom, tile_k
-        steps = custom.variant.steps
+    def __init__(self, held: Held, applied: Applied) -> None:
+        super().__init__(held)
+        self._applied, steps = applied, applied.variant.steps
         self._strips = {
-            position: Strip(custom.aux[step.value], held.columns, len(held.places), tile_k)
+            position: Strip(applied.aux[step.value], held.columns, held.rows, held.tile)
             for position, step in enumerate(steps)
             if step.operation == "load"
+            and not held.is_backward
             and steps[step.operands[-1]].value == "key"
             and not any({"key", "score"}.intersection(steps[i].reads) for i in step.operands[:-1])
         }
 
-    def fetch(self, work: Callable[[], Work], start: Value) -> None:
+    def fetch(self, locate: Locate) -> None:
         for position, strip in self._strips.items():
-            now, evaluation, indices = work(), Evaluation(self._custom), self._custom.variant.steps[position].operands
-            rows = [[evaluation.step(i, point) for i in indices[:-1]] for point in _row_points(now, self._held)]
-            strip.fetch(rows, now.first_key + start)
+            patch, evaluation, indices = (
+                locate(),
+                Evaluation(self._applied),
+                self._applied.variant.steps[position].operands,
+            )
+            at = points(self.held, patch)
+            rows = [[evaluation.step(i, at(r, 0)) for i in indices[:-1]] for r in range(self.held.rows)]
+            strip.fetch(rows, patch.first_column)
 
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
-        now, evaluation, columns = work(), Evaluation(self._custom), self._held.columns
-        rows, first_key = _row_points(now, self._held), now.first_key + start + columns.first
-        keys = [first_key + columns.offset(i) for i in range(2 * self._tile_k // columns.period)]
+    def apply(self, locate: Locate) -> None:
+        applied, at = self._applied, points(self.held, locate())
+        evaluation = Evaluation(applied)
 
-        def change(score: Value, r: int, i: int) -> Value:
+        def change(r: int, i: int, score: Value) -> tuple[Value, Callable[[], Value]]:
             loaded: Point = {position: strip.value(r, i) for position, strip in self._strips.items()}
-            point = {**rows[r], **loaded, "key": keys[i], "score": score}
-            if self._custom.defines("score"):
+            point = {**at(r, i), **loaded, "score": score}
+            if applied.defines("score"):
                 score = evaluation.result("score", point)
-            return where(evaluation.result("mask", point), score, -math.inf) if self._custom.defines("mask") else score
+            if applied.defines("mask"):
+                score = where(evaluation.result("mask", point), score, -math.inf)
+            return score, lambda: evaluation.result("derivative", point) if applied.defines("score") else 1.0
 
-        self._held.map(change)
+        self.held.bend(change)
 
 
 class Strip:
@@ -103,21 +111,3 @@ class Strip:
         axis = self._array.axes[-1]
         low, high = (self._array.bits(element(row, minimum(key + i, axis.last), axis.stride)) for i in (0, 1))
         return [low, high] if self._item_bytes == 4 else [low | high << (8 * self._item_bytes)]
-
-
-class KeyRange(Change):
-    """Applies `key_range`, in just those tiles where some of a warp's rows do not see every key."""
-
-    def __init__(self, held: Held, custom: Custom, tile_k: int) -> None:
-        self._held, self._custom, self._tile_k = held, custom, tile_k
-        self._bounds = {name: Registers(len(held.places), Int32) for name in ("first", "end")}
-
-    def begin(self, work: Work) -> None:
-        evaluation, rows = Evaluation(self._custom), _row_points(work, self._held)
-        for name, bounds in self._bounds.items():
-            bounds.assign(clamp(evaluation.result(name, row), 0, work.length) - work.first_key for row in rows)
-
-    def apply(self, work: Callable[[], Work], start: Value) -> None:
-        ranges = [(first - start, end - start) for first, end in zip(*self._bounds.values(), strict=True)]
-        with when(any_lane(reduce(operator.or_, ((first > 0) | (end < self._tile_k) for first, end in ranges)))):
-            self._held.keep(ranges)

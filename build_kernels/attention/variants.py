@@ -68,14 +68,14 @@ def aux_tree(variant: Variant) -> Any:
 
 
 @dataclass(frozen=True)
-class Custom:
+class Applied:
     """A variant with its arrays."""
 
     variant: Variant
     aux: Sequence[Aux]
 
     @classmethod
-    def of(cls, variant: Variant, tree: Any) -> Custom:
+    def of(cls, variant: Variant, tree: Any) -> Applied:
         arrays = [list(vars(array).values()) for array in vars(tree).values()]
         return cls(variant, [Aux(a[0], a[1:], dtype) for a, dtype in zip(arrays, variant.aux_dtypes, strict=True)])
 
@@ -83,19 +83,23 @@ class Custom:
         """One of `score`, `derivative`, `mask`, `first` and `end`."""
         return result in self.variant.results
 
+    def key_range(self, point: Point) -> tuple[Int32, Int32]:
+        evaluation = Evaluation(self)
+        return evaluation.result("first", point), evaluation.result("end", point)
+
 
 @dataclass
 class Evaluation:
     """Evaluates many points in one stretch of code. A step is done once for each set of objects that it reads."""
 
-    custom: Custom
+    applied: Applied
     _done: dict[tuple[int, ...], tuple[Value, Point]] = field(default_factory=dict)
 
     def result(self, name: str, point: Point) -> Value:
-        return self.step(self.custom.variant.results[name], point)
+        return self.step(self.applied.variant.results[name], point)
 
     def step(self, position: int, point: Point) -> Value:
-        step = self.custom.variant.steps[position]
+        step = self.applied.variant.steps[position]
         key = (position, *(id(point[name]) for name in step.reads))
         if key not in self._done:  # the point is kept so that no other object gets those identities
             self._done[key] = point[position] if position in point else self._emit(step, point), point
@@ -106,7 +110,7 @@ class Evaluation:
             return traced(point[step.value] if step.operation == "input" else step.value)
         operands = [self.step(i, point) for i in step.operands]
         if step.operation == "load":
-            array = self.custom.aux[step.value]
+            array = self.applied.aux[step.value]
             return array.decode(array.bits(array.at(operands)))
         if step.operation == "convert":
             return _TYPES[step.kind](where(operands[0], 1, 0) if isinstance(operands[0], Boolean) else operands[0])

@@ -20,12 +20,12 @@ from functools import partial
 
 from cutlass import Float32, Int32
 
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.schedule import schedule
 from build_kernels.attention.scorer import Scorer
 from build_kernels.attention.scores import Held
 from build_kernels.attention.softmax import Softmax
 from build_kernels.attention.units import Shape
-from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.blackwell import mma
 from build_kernels.blackwell.buffers import BlackwellArguments, Buffers, thread_row
@@ -62,7 +62,7 @@ class Kernel:
         self.shared_bytes = memory.bytes
         self.tiles = {"q": buffers.q_tile, "k": buffers.k_tile, "v": buffers.v_tile, "out": buffers.out_tile}
 
-    def run(self, arguments: BlackwellArguments, custom: Custom | None = None) -> None:
+    def run(self, arguments: BlackwellArguments, custom: Custom) -> None:
         buffers, queue, tuning = self.buffers, self.queue, self.tuning
         shape = Shape(self.tile_q // ROWS, self.tile_q, self.tile_k, self.spec.biased, self.cluster)
         self.memory.initialise()
@@ -145,15 +145,15 @@ class Group:
     """A warpgroup that does the softmax."""
 
     def __init__(
-        self, kernel: Kernel, arguments: BlackwellArguments, custom: Custom | None, allocation: Region, group: Int32
+        self, kernel: Kernel, arguments: BlackwellArguments, custom: Custom, allocation: Region, group: Int32
     ) -> None:
         self._buffers = buffers = kernel.buffers
         self._queue, self._region = kernel.queue, buffers.scores_in(allocation, group)
         self._scores, self._notes = buffers.scores.reader(group), buffers.notes.writer(group)
         self._weights = buffers.weights.pipeline.writer(group)
         self._row, row_group = Row(kernel.tile_k), buffers.row_group(group)
-        held = Held(self._row, [arguments.packing.place(row_group, thread_row())], WHOLE_ROW)
-        self._scorer = Scorer(held, kernel.spec, arguments, custom, row_group, kernel.tile_k)
+        held, places = Held(self._row, 1, WHOLE_ROW, kernel.tile_k), [arguments.packing.place(row_group, thread_row())]
+        self._scorer = Scorer(held, places, kernel.spec, arguments, custom, row_group)
         self._softmax = Softmax(self._row, 1, 1, self._put)
 
     def run(self) -> None:
@@ -168,13 +168,14 @@ class Group:
         self._weights.drain()
 
     def _take_scores(self, work: Work, tile: Int32) -> None:
+        self._drop = partial(self._scorer.drop, work=lambda: work, step=tile)
         self._scorer.fetch(lambda: work, tile)
         with self._scores.stage():
             self._row.assign(self._region.load())
         self._scorer.apply(lambda: work, tile)
 
     def _put(self, weights: Rows) -> None:
-        self._buffers.weights.put(self._weights, weights[0], self._region, thread_row())
+        self._buffers.weights.put(self._weights, weights[0], self._region, thread_row(), self._drop)
 
     def _note(self, numbers: Sequence[Float32]) -> None:
         with self._notes.stage() as stage:

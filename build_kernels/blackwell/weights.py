@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cutlass import Float32, Int32
@@ -13,7 +13,7 @@ from build_kernels.device.arithmetic import pack, product
 from build_kernels.device.memory import store
 from build_kernels.device.pipeline import Stage
 from build_kernels.device.shared import Tile
-from build_kernels.device.tracing import Value, ptx
+from build_kernels.device.tracing import Registers, Value, ptx
 from fmha_runtime.dtypes import FP8
 
 FP8_GAIN = 256.0
@@ -68,9 +68,14 @@ class Route:
     def operand(self, stage: Stage, scores: Region) -> Tile | Region:
         return self.tile.at(stage.address) if self.in_shared_memory else scores
 
-    def put(self, end: End, weights: Sequence[Float32], scores: Region, row: Int32) -> None:
-        """Hands over one thread's row."""
-        words = _rounded(weights, self.tile.dtype)
+    def put(
+        self, end: End, weights: Sequence[Float32], scores: Region, row: Int32, drop: Callable[[Registers], None]
+    ) -> None:
+        """Hands over one thread's row, once `drop` has seen it."""
+        rounded = Registers(len(words := _rounded(weights, self.tile.dtype)), Int32)
+        rounded.assign(words)
+        drop(rounded)
+        words = list(rounded)
         with end.stage() as stage:
             if self.in_shared_memory:
                 store_row(self.tile.at(stage.address), row, words)

@@ -19,7 +19,8 @@ from typing import Any, get_type_hints
 from cutlass import BFloat16, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map as dsl_maps
 
-from build_kernels.attention.variants import Custom, aux_tree
+from build_kernels.attention.changes import Custom, General
+from build_kernels.attention.variants import Applied, aux_tree
 from build_kernels.compiler.built import Built
 from build_kernels.device.shared import LINE
 from build_kernels.device.tma import TensorMap
@@ -47,7 +48,7 @@ _DSL_TYPES = {
 def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, variant: Variant | None = None) -> Built:
     tuning = tuning_for(spec, overrides or {})
     source = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).Kernel(spec, tuning)
-    trees = [source.Arguments, aux_tree(variant)] if variant else [source.Arguments]
+    trees = [source.Arguments, *[General] * spec.general, *([aux_tree(variant)] if variant else [])]
     declared = [parameter for tree in trees for parameter in _parameters(source, tree, "")]
     zeros = getattr(source, "always_zero", ())  # such integers are no parameters, and the code behind them is dropped
     parameters = tuple(parameter for parameter in declared if parameter.name not in zeros)
@@ -55,8 +56,9 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
     def body(*leaves: Any) -> None:
         given = iter(leaves)
         remaining = (Int32(0) if parameter.name in zeros else next(given) for parameter in declared)
-        arguments, *aux = (_grow(tree, remaining) for tree in trees)
-        source.run(arguments, *([Custom.of(variant, *aux)] if variant else []))
+        arguments, *others = (_grow(tree, remaining) for tree in trees)
+        custom = Custom(Applied.of(variant, others[-1]) if variant else None, others[0] if spec.general else None)
+        source.run(arguments, *[custom] * KINDS[spec.kind].takes_variants)
 
     name = re.sub(r"[^0-9A-Za-z]+", "_", "_".join(["fmha", *(str(part) for part in astuple(spec) if part)]))
     with tempfile.TemporaryDirectory() as folder:

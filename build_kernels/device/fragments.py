@@ -50,6 +50,8 @@ def _bits_from(bit: Int32) -> Int32:
 ROW_LANES = 4
 """Lanes that share a row of an accumulator."""
 
+WARP_ROWS = 16
+
 STEP_BYTES = 32
 """What one instruction consumes along the reduction."""
 
@@ -76,12 +78,9 @@ class Accumulator(Registers):
         self.columns = columns
         self.spans = [range(first, min(first + widest, columns)) for first in range(0, columns, widest)]
 
-    @classmethod
-    def blank(cls, columns: int) -> Accumulator:
-        """For a product that overwrites it. Nothing that these registers held before stays alive."""
-        blank = cls(columns)
-        blank.assign(ptx("", out=[Float32] * len(blank)))
-        return blank
+    def forget(self) -> None:
+        """Before a product that overwrites it. Nothing that these registers held stays alive."""
+        self.assign(ptx("", out=[Float32] * len(self)))
 
     def read(self) -> list[list[Float32]]:
         return [[self[i + 2 * row + j] for i in range(0, len(self), 4) for j in (0, 1)] for row in (0, 1)]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
+from build_kernels.device.arithmetic import pack, unpack
 from build_kernels.device.threads import elected
 from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, operands, ptx, traced, when
 
@@ -54,6 +55,14 @@ def load_if(condition: Boolean, address: Value, otherwise: Value) -> Value:
 
 def store(address: Value, words: Sequence[Value], only_if: Value = None) -> None:
     ptx(f"st.{_access(address, len(words))} [$0], {operands(1, len(words))};", address, *words, only_if=only_if)
+
+
+def load_half(address: Pointer, dtype: str) -> Float32:
+    return unpack([ptx("ld.global.u16 $0, [$1];", address, out=Int32)], dtype)[0]
+
+
+def store_half(address: Pointer, value: Float32, dtype: str, only_if: Value = None) -> None:
+    ptx("st.global.u16 [$0], $1;", address, *pack([value, value], dtype), only_if=only_if)
 
 
 def copy_chunk(target: Int32, source: Pointer, is_blank: Boolean, policy: Int64) -> None:

@@ -53,7 +53,7 @@ class Tile:
     def at(self, address: Int32) -> Tile:
         return replace(self, address=address)
 
-    def part(self, first_column: int, columns: int) -> Tile:
+    def part(self, first_column: Value, columns: int) -> Tile:
         """It starts with a panel."""
         return replace(self, columns=columns, address=self.line(0, first_column // self.panel_columns))
 

@@ -61,6 +61,11 @@ def pinned(values: Sequence[Value]) -> list[Value]:
     return list(ptx("", *values, out=[type(value) for value in values], tied=len(values)))
 
 
+def afresh(value: Value) -> Value:
+    """What follows from this is worked out here, and not kept in registers since earlier."""
+    return pinned([value])[0]
+
+
 def operands(first: int, count: int) -> str:
     """A PTX vector of consecutive operands, such as `{$2, $3}`."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"

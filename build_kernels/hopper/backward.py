@@ -10,8 +10,9 @@ With keys held, the scores come out transposed, so P and dS are left operands of
 Only dQ sums over both groups' rows, and needs dS in shared memory. It runs one step late, so neither group waits for
 the other, and one's exponentials fall under the other's products.
 
-Wide heads leave registers for fewer gradients, and take further passes: for dV, and with queries held for dQ. With a
-variant, a pass that gives no gradient comes first, and adds up the weights of rows whose LSE is extreme.
+Wide heads leave registers for fewer gradients, and take further passes: for dV, and with queries held for dQ. Past a
+head dim of 256, both groups hold the same 64 rows, and each has half the columns of their gradient. With a variant or a
+bias, a pass that gives no gradient comes first, and adds up the weights of rows whose LSE is extreme.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ from typing import Any
 from cutlass import Int32
 
 from build_kernels.attention.backward.arguments import PassArguments
+from build_kernels.attention.backward.changed_weights import ChangedWeights
 from build_kernels.attention.backward.schedule import ExtremesScheduler, Geometry, Scheduler, Step, Work, each_work
 from build_kernels.attention.backward.sums import PART_BYTES, PARTS, SIDE, Finisher, place_in_part, stage_part
-from build_kernels.attention.backward.weights import ChangedWeights, Share, Weights, kept
-from build_kernels.attention.backward.workspace import has_bases, has_ranges
+from build_kernels.attention.backward.weights import Share, Weights, kept
+from build_kernels.attention.bias import Staging
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.results import store_row
-from build_kernels.attention.variants import Custom
 from build_kernels.device.arithmetic import fold, pack
 from build_kernels.device.fragments import ROW_LANES, Accumulator, Fragment, Rows, thread_columns, thread_rows
 from build_kernels.device.memory import Array
@@ -43,7 +45,7 @@ from build_kernels.device.tracing import Registers, Value, Variable, either, whe
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.backward_loader import Feed, Loader, Statistics
 from build_kernels.hopper.backward_sender import Sender
-from build_kernels.hopper.backward_tuning import BackwardTuning, gradients, holds_keys, planes
+from build_kernels.hopper.backward_tuning import BackwardTuning, gradients, held_rows, holds_keys, planes
 from build_kernels.hopper.wgmma import Operand
 from build_kernels.small.prepare import sum_sink_terms
 from fmha_runtime.packs.manifest import Spec
@@ -61,7 +63,7 @@ class Kernel:
         self.spec, self.tuning, gives = spec, tuning, gradients(spec)
         fields = [(name, TensorMap) for name in (*KEYS, *QUERIES)] + [(name, Array) for name in gives]
         self.Arguments = make_dataclass("Arguments", fields, bases=(PassArguments,), frozen=True)
-        self.geometry = geometry = Geometry(holds_keys(spec), GROUPS * wgmma.ROWS, tuning.tile)
+        self.geometry = geometry = Geometry(holds_keys(spec), held_rows(spec), tuning.tile)
         if geometry.holds_keys:
             sides, self.tile_k, self.tile_q = (KEYS, QUERIES), geometry.held, geometry.passing
         else:
@@ -87,11 +89,12 @@ class Kernel:
             self.parts = Ring(memory, 1, PART_BYTES, readers=1, writers=4, copies=PARTS)
             self.finisher = Finisher(memory, geometry.passing, spec.dtype)
         self.statistics = Statistics(memory, self.passing[0], planes(spec)) if geometry.holds_keys else None
+        self.staging = Staging(memory, WARPS, geometry.passing) if tuning.stages_bias else None
         self.shared_bytes = memory.bytes
 
-    def run(self, arguments: Any, custom: Custom | None = None) -> None:
+    def run(self, arguments: Any, custom: Custom) -> None:
         norms = self.spec.kind == "backward_norm"
-        if norms and not has_bases(custom):
+        if norms and not custom.has_extremes:
             return follow_previous_launch()
         if self.sums_dq:
             self.finisher.initialise()
@@ -101,7 +104,7 @@ class Kernel:
         def helper(warp: Int32) -> None:
             with when(warp == 0):
                 scheduling = ExtremesScheduler if norms else Scheduler
-                scheduler = scheduling(arguments.shape, arguments.order, self.geometry, ranged=has_ranges(custom))
+                scheduler = scheduling(arguments.shape, arguments.order, self.geometry, ranged=custom.has_ranges)
                 loader = Loader(arguments, custom, self.geometry, scheduler, self.statistics)
                 loader.run(self.queue, self.held, self.passing)
             if self.spec.kind == "backward":
@@ -109,7 +112,7 @@ class Kernel:
                     sum_sink_terms(arguments.shape, arguments.dsinks, self.spec.dtype)
             if self.sums_dq:
                 with when((warp > 0) & (warp <= PARTS)):
-                    Sender(arguments, self.geometry, self.parts, warp - 1, ranged=has_ranges(custom)).run(self.queue)
+                    Sender(arguments, self.geometry, self.parts, warp - 1, ranged=custom.has_ranges).run(self.queue)
                 self.finisher.run(arguments)
 
         def compute(group: Int32) -> None:
@@ -124,21 +127,24 @@ class Kernel:
 class Group:
     """A warpgroup that computes the gradients of 64 held rows."""
 
-    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom, group: Int32) -> None:
         self.kernel, self.arguments, self.group, spec = kernel, arguments, group, kernel.spec
-        self.first_row = group * wgmma.ROWS
+        self.shares_rows = kernel.geometry.held == wgmma.ROWS
+        self.first_row = Int32(0) if self.shares_rows else group * wgmma.ROWS
         rows = [self.first_row + row for row in thread_rows()]
-        self.share = Share(kernel.geometry, self.first_row, wgmma.ROWS, rows, thread_columns())
+        owns_rows = group == 0 if self.shares_rows else True
+        self.share = Share(kernel.geometry, self.first_row, wgmma.ROWS, rows, thread_columns(), owns_rows)
         self.weigher = (
-            ChangedWeights(self.share, arguments, custom, biased=spec.biased)
+            ChangedWeights(self.share, arguments, spec, custom, kernel.staging and kernel.staging.of_warp(group))
             if spec.biased or custom
-            else Weights(self.share, arguments, None, kernel.tuning.early)
+            else Weights(self.share, arguments, custom, kernel.tuning.early)
         )
+        self.gain = custom.general.dropout.gain if custom.general else 1.0
         self.turns = Turns(group, GROUPS if kernel.tuning.turns else 1)
         self.held, self.passing = ([Cursor(feed.ring) for feed in side] for side in (kernel.held, kernel.passing))
         self.weights, self.dscores = (Fragment(kernel.geometry.passing, spec.dtype) for _ in range(2))
-        self.first = Accumulator(spec.head_dim) if kernel.first else None
-        self.second = Accumulator(spec.value_dim) if kernel.second else None
+        self.first = Accumulator(spec.head_dim >> self.shares_rows) if kernel.first else None
+        self.second = Accumulator(spec.value_dim >> self.shares_rows) if kernel.second else None
 
     def run(self) -> None:
         kernel = self.kernel
@@ -153,29 +159,33 @@ class Group:
                     cursor.next_full()
                 for step in self.work().steps(kernel.geometry.passing):
                     self.step(step)
-            self.write(kernel.second, self.second, 1.0)
+            self.write(kernel.second, self.second, self.gain)
             self.conclude(busy)
             self.write(kernel.first, self.first, self.arguments.scoring.scale)
 
     def step(self, step: Step) -> None:
         kernel, weigher, firsts, seconds = self.kernel, self.weigher, self.passing[0], self.passing[-1]
+        scores = Accumulator(kernel.geometry.passing)
+        dweights = Accumulator(kernel.geometry.passing) if self.first else None
+        weigher.request(self.share.held(scores, dweights), self.work, step)
         firsts.next_full()
         with self.turns.mine():
-            scores = self.start_product(0)
-            weigher.fetch(kernel.statistics.address(firsts.latest) if kernel.statistics else 0, self.work, step)
+            self.start_product(scores, 0)
+            weigher.fetch(kernel.statistics.address(firsts.latest) if kernel.statistics else 0)
             if seconds is not firsts:
                 seconds.next_full()
-            dweights = self.start_product(1) if self.first else None
+            if dweights:
+                self.start_product(dweights, 1)
         wgmma.wait(scores, later=int(bool(dweights)))
         if not kernel.sums_dq:
             self.held[0].latest.free.arrive(only_if=step.is_last)
-        weigher.weigh(scores, self.work, step)
+        weigher.weigh()
         if dweights:
             wgmma.wait(dweights)
             self.held[1].latest.free.arrive(only_if=step.is_last)
             if not self.second:
                 seconds.latest.free.arrive()
-        weigher.finish(scores, dweights.read() if dweights else None, self.work, step, self.round)
+        weigher.finish(self.round)
         self.accumulate(step)
         for total in filter(None, (self.first, self.second)):
             wgmma.wait(total)
@@ -195,35 +205,45 @@ class Group:
             self.weights.write(weights)
         if dscores:
             self.dscores.write(dscores)
+        if self.second:
+            self.weigher.drop(self.weights)
 
     def held_tile(self, which: int) -> Tile:
-        return self.kernel.held[which].tile.at(self.held[which].latest.address)
+        address = self.held[which].latest.address  # a general kernel has no room to keep its descriptors
+        return self.kernel.held[which].tile.at(uniform(address) if self.kernel.spec.general else address)
 
     def passing_tile(self, which: int) -> Tile:
         return self.kernel.passing[which].tile.at(self.passing[which].latest.address)
 
-    def start_product(self, which: int) -> Accumulator:
+    def start_product(self, product: Accumulator, which: int) -> None:
         """The scores from the first arrays, or the gradient of the weights from the second."""
-        product, held = Accumulator.blank(self.kernel.geometry.passing), self.held_tile(which)
+        held = self.held_tile(which)
+        product.forget()
         wgmma.multiply(product, Operand(held.at(held.line(self.first_row))), Operand(self.passing_tile(which)))
-        return product
 
     def start_first(self) -> None:
-        if self.first:
-            wgmma.multiply(self.first, self.dscores, Operand(self.passing_tile(0), down=True), accumulate=True)
+        self.start_sum(self.first, self.dscores, self.passing_tile(0))
 
     def start_second(self) -> None:
         if self.second:
-            wgmma.multiply(self.second, self.weights, Operand(self.passing_tile(1), down=True), accumulate=True)
+            self.start_sum(self.second, self.weights, self.passing_tile(1))
+
+    def start_sum(self, total: Accumulator | None, left: Fragment, right: Tile) -> None:
+        if total:
+            own = right.part(self.first_column(total), total.columns)
+            wgmma.multiply(total, left, Operand(own, down=True), accumulate=True)
+
+    def first_column(self, total: Accumulator) -> Value:
+        return self.group * total.columns if self.shares_rows else 0
 
     def write(self, name: str | None, total: Accumulator | None, factor: Value) -> None:
         if not (name and total):
             return
         work, shape, array = self.work(), self.arguments.shape, getattr(self.arguments, name)
-        width = shape.value_dim if name == "dv" else shape.head_dim
+        width = (shape.value_dim if name == "dv" else shape.head_dim) - self.first_column(total)
         for row, values in zip(self.share.rows, total.read(), strict=True):
             words = pack([value * factor for value in values], self.kernel.spec.dtype)
-            address = array.at(work.held_batch, work.held_row + row, work.result_head)
+            address = array.at(work.held_batch, work.held_row + row, work.result_head) + 2 * self.first_column(total)
             store_row(address, words, where(row < work.rows, width, 0), self.share.columns)
 
 
@@ -232,7 +252,7 @@ class NormingGroup(Group):
 
     weigher: ChangedWeights
 
-    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom, group: Int32) -> None:
         super().__init__(kernel, arguments, custom, group)
         self.sums = Registers(len(self.share.rows))
         self.sums.assign([0.0] * len(self.sums))
@@ -253,7 +273,7 @@ class SummingGroup(Group):
     other is free. The fences that wgmma and TMA need are left to the readers, for whom they cost less.
     """
 
-    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom | None, group: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: Any, custom: Custom, group: Int32) -> None:
         super().__init__(kernel, arguments, custom, group)
         self.dscores_in, self.dscores_out = Cursor(kernel.dscores_ring), Variable(0)
         self.parts = Cursor(kernel.parts, group)
@@ -295,6 +315,7 @@ class SummingGroup(Group):
         publish_to_async_units()
         panels = (self.group, 0) if dscores.panels > 1 else (0, self.group)
         left, right = (replace(t, columns=SIDE).at(t.line(0, p)) for t, p in zip((dscores, keys), panels, strict=True))
-        dq = Accumulator.blank(SIDE)
+        dq = Accumulator(SIDE)
+        dq.forget()
         wgmma.multiply(dq, Operand(left, down=True), Operand(right, down=True))
         return dq

@@ -10,7 +10,7 @@ from cutlass import Boolean, Int32
 from build_kernels.attention.backward.arguments import PassArguments
 from build_kernels.attention.backward.schedule import Geometry, Scheduler, Step, Work
 from build_kernels.attention.backward.workspace import statistics_of
-from build_kernels.attention.variants import Custom
+from build_kernels.attention.changes import Custom
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal, Stage
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import SharedMemory, Tile
@@ -70,7 +70,7 @@ class _Fetcher:
 @dataclass(frozen=True)
 class Loader:
     arguments: PassArguments
-    custom: Custom | None
+    custom: Custom
     geometry: Geometry
     scheduler: Scheduler
     statistics: Statistics | None

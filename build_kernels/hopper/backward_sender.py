@@ -13,13 +13,13 @@ from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import publish_to_async_units
 from build_kernels.device.threads import lane_index, sync_warp, uniform
-from build_kernels.device.tracing import Variable, maximum, minimum, ptx, when, where
+from build_kernels.device.tracing import Value, Variable, maximum, minimum, ptx, when, where
 
 
 class Sender:
     """Each trip to L2 takes a good part of a step, so one step's ledger is read while the last is being signed."""
 
-    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, *, ranged: bool) -> None:
+    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, *, ranged: Value) -> None:
         self._arguments, self._geometry, self._part, self._ranged = arguments, geometry, part, ranged
         self._cursor, self._leads = Cursor(ring, part), lane_index() == 0
         self._unsigned = Variable(Int64(0))
@@ -35,11 +35,13 @@ class Sender:
     def _send(self, work: Work, step: Step) -> None:
         shape, tile_q, tile_k = self._arguments.shape, self._geometry.passing, self._geometry.held
         slot = work.slot + step.head * work.head_slots + step.position // tile_q
-        first_key = maximum(shape.window.first(step.position + work.position - work.diagonal), 0)
-        earlier = work.position // tile_k - first_key // tile_k
-        if self._ranged:  # a tile that the ledger does not expect is all zeros, and is dropped
-            ledger, tile = Ledger.read(shape.workspace.ledger(slot)), work.position // tile_k
-            earlier = where(ledger.expects(tile), tile - ledger.first, -1)
+        ((first_key, _),) = shape.window.views([step.position + work.position - work.diagonal], Int32(0))
+        tile = work.position // tile_k
+        rank = Variable(tile - maximum(first_key, 0) // tile_k)
+        with when(self._ranged):  # a tile that the ledger does not expect is all zeros, and is dropped
+            ledger = Ledger.read(shape.workspace.ledger(slot))
+            rank.value = where(ledger.expects(tile), tile - ledger.first, -1)
+        earlier = rank.value
         bits = self._arguments.order.chain_bits
         slot, earlier = shape.workspace.in_chain(slot, earlier & ((1 << bits) - 1), shape.heads), earlier >> bits
         count = shape.workspace.ledger(slot) + Int64(4 * self._part)

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from build_kernels.limits import SHARED_BYTES, require, require_head_dims, require_shared_memory, tile_bytes
+from build_kernels.limits import (
+    SHARED_BYTES,
+    is_wide,
+    require,
+    require_head_dims,
+    require_mask_tile,
+    require_shared_memory,
+    tile_bytes,
+)
 from fmha_runtime.dtypes import HALVES
 from fmha_runtime.packs.convention import SUMS_BYTES
 from fmha_runtime.packs.manifest import Spec
 
-HELD_ROWS = 128
+
+def held_rows(spec: Spec) -> int:
+    return 64 if is_wide(spec) else 128
 
 
 def gradients(spec: Spec) -> tuple[str, ...]:
@@ -20,7 +30,7 @@ def gradients(spec: Spec) -> tuple[str, ...]:
         return (spec.kind.removeprefix("backward_"),)
     if spec.head_dim <= 128 and spec.value_dim <= (64 if spec.head_dim <= 64 else 128):
         return "dq", "dk", "dv"
-    return ("dk", "dv") if spec.head_dim + spec.value_dim <= 320 else ("dk",)
+    return ("dk", "dv") if spec.head_dim + spec.value_dim <= 320 and not is_wide(spec) else ("dk",)
 
 
 def holds_keys(spec: Spec) -> bool:
@@ -30,14 +40,15 @@ def holds_keys(spec: Spec) -> bool:
 def companions(spec: Spec) -> list[Spec]:
     """The other kernels that a call launches. The two small ones serve every head dim."""
     passes = [replace(spec, kind=f"backward_{name}") for name in ("dv", "dq") if name not in gradients(spec)]
-    passes += [replace(spec, kind="backward_norm")] if spec.variant else []
-    small = replace(spec, head_dim=128, value_dim=128, biased=False)
-    return [*passes, replace(small, kind="backward_prepare"), replace(small, kind="backward_fold", variant=None)]
+    passes += [replace(spec, kind="backward_norm")] if spec.variant or spec.general else []
+    small = replace(spec, head_dim=128, value_dim=128, biased=spec.general)
+    fold = replace(small, kind="backward_fold", biased=False, variant=None, general=False)
+    return [*passes, replace(small, kind="backward_prepare"), fold]
 
 
 def planes(spec: Spec) -> int:
     """Room for the statistics of each query."""
-    return 4 if spec.variant else 2
+    return 4 if spec.variant and not spec.general else 2
 
 
 @dataclass(frozen=True)
@@ -55,29 +66,33 @@ class BackwardTuning:
     turns: bool = False
     """The warpgroups take turns to start their scores."""
     helper_registers: int = 40
+    stages_bias: bool = False
 
     def shared_bytes(self, spec: Spec) -> int:
-        gives = gradients(spec)
-        firsts = self.held_stages * HELD_ROWS + self.first_stages * self.tile
-        seconds = (HELD_ROWS if {"dq", "dk"} & set(gives) else 0) + (self.second_stages * self.tile if gives else 0)
+        gives, held = gradients(spec), held_rows(spec)
+        firsts = self.held_stages * held + self.first_stages * self.tile
+        seconds = (held if {"dq", "dk"} & set(gives) else 0) + (self.second_stages * self.tile if gives else 0)
         total = 1024 + tile_bytes(firsts, spec.head_dim, spec.dtype) + tile_bytes(seconds, spec.value_dim, spec.dtype)
         if len(gives) == 3:  # two stages of dS, and the parts of dQ
-            total += 2 * tile_bytes(HELD_ROWS, self.tile, spec.dtype) + SUMS_BYTES
+            total += 2 * tile_bytes(held, self.tile, spec.dtype) + SUMS_BYTES
         if holds_keys(spec):
             statistics = 4 * planes(spec) * self.tile * self.first_stages
             total += statistics + -statistics % 1024
-        return total
+        return total + 2 * 128 * self.tile * self.stages_bias
 
     def spare_registers(self, spec: Spec) -> int:
         """Beside the accumulators, and the 24 that come before the first."""
         sizes = {"dq": spec.head_dim * (spec.kind == "backward_dq"), "dk": spec.head_dim, "dv": spec.value_dim}
-        held = sum(sizes[name] for name in gradients(spec)) // 2 + self.tile
+        held = sum(sizes[name] for name in gradients(spec)) // (4 if is_wide(spec) else 2) + self.tile
         return (504 - self.helper_registers) // 16 * 8 - 24 - held
 
     def check(self, spec: Spec) -> None:
         gives = gradients(spec)
         require(spec.dtype in HALVES and spec.kv_dtype == spec.dtype, "the backward pass is in bfloat16 or float16")
-        require_head_dims(spec)
+        require_head_dims(spec, widest_values=512)
+        dims = spec.head_dim, spec.value_dim
+        require(not is_wide(spec) or all(d % 128 == 0 for d in dims), "past 256, both head dims are multiples of 128")
+        require_mask_tile(spec, "tile", self.tile, self.stages_bias)
         require(0 < self.tile <= 128 and self.tile % 16 == 0, "tile is a multiple of 16 up to 128")
         require(self.tile == (fixed := _fixed_tile(spec) or self.tile), f"tile is {fixed} at these head dims")
         require(2 <= self.first_stages <= 4, "first_stages is 2 to 4")
@@ -93,15 +108,23 @@ def _fixed_tile(spec: Spec) -> int | None:
     gives = gradients(spec)
     if len(gives) == 3:
         return 128 if spec.head_dim <= 64 else 64
-    return 64 if gives in (("dk",), ("dv",)) else None
+    if gives not in (("dk",), ("dv",)):
+        return None
+    return 32 if is_wide(spec) else 64
 
 
 def default(spec: Spec) -> BackwardTuning:
+    tuning = _unstaged(spec)
+    staged = replace(tuning, held_stages=1, stages_bias=True)
+    return staged if spec.general and staged.shared_bytes(spec) <= SHARED_BYTES else tuning
+
+
+def _unstaged(spec: Spec) -> BackwardTuning:
     """The largest tile that fits. The comments are what an H200 measured."""
     gives, fixed, changed = gradients(spec), _fixed_tile(spec), spec.biased or bool(spec.variant)
     if not gives:
         return BackwardTuning(64)
-    tiles = [fixed] if fixed else [128, 96, 64]
+    tiles = [fixed] if fixed else [32] if is_wide(spec) else [128, 64] if spec.general else [128, 96, 64]
     if len(gives) == 3:  # a second K gains 2% at head dim 64, and nothing at 128
         narrow = spec.head_dim <= 64
         return BackwardTuning(tiles[0], held_stages=1 + narrow, early=8 if narrow else 16)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cutlass import Int32
 
+from build_kernels.attention.bias import Staging
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.work import Work
 from build_kernels.device.queue import Queue
@@ -54,7 +55,9 @@ class Buffers:
         self.groups = tuning.tile_q // wgmma.ROWS
         self.threads = WARPGROUP * tuning.warpgroups(spec)
         self.widest_product = 256 if self.threads < 512 else 128
-        self.memory = memory = SharedMemory(constant_start=not spec.variant)  # with it, variants spill
+        self.memory = memory = SharedMemory(
+            constant_start=not (spec.variant or spec.general)
+        )  # with it, variants spill
         self.wideners: list[Widener] = []
         self.fencer: Fencer | None = None
         query_tile = Tile(wgmma.ROWS, spec.head_dim, spec.dtype)
@@ -64,6 +67,7 @@ class Buffers:
         self.k_loader, self.keys = self._feed(key_columns, spec.dtype, is_keys=True)
         self.v_loader, self.values = self._feed(value_columns, self.types.weights, is_keys=False)
         self.queue = Queue(memory, readers=self.threads // WARP - 1, record=Work)
+        self.staging = Staging(memory, GROUP_WARPS * self.groups, tuning.tile_k) if tuning.stages_bias else None
         self.relay = Relay(memory, [tuning.tile_k // 4, RELAYED_FLOATS]) if spec.values_in_keys else None
 
     def _feed(self, columns: int, dtype: str, *, is_keys: bool) -> tuple[CacheLoader, Feed]:

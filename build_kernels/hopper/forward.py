@@ -15,9 +15,9 @@ from functools import partial
 
 from cutlass import Int32
 
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.schedule import schedule
 from build_kernels.attention.units import Shape
-from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.tma import TensorMap
@@ -45,11 +45,11 @@ class Kernel:
         self.buffers = buffers = Buffers(spec, tuning)
         self.tile_q, self.tile_k = tuning.tile_q, tuning.tile_k
         self.threads, self.shared_bytes = buffers.threads, buffers.memory.bytes
-        self.always_zero = FOR_LONG_QUERIES if spec.kind == "decode" and not spec.variant else ()
+        self.always_zero = FOR_LONG_QUERIES if spec.kind == "decode" and not (spec.variant or spec.general) else ()
         queries = buffers.q_loader.tile
         self.tiles = {"q": queries, "q_rope": queries, "k": buffers.k_loader.tile, "v": buffers.v_loader.tile}
 
-    def run(self, arguments: HopperArguments, custom: Custom | None = None) -> None:
+    def run(self, arguments: HopperArguments, custom: Custom) -> None:
         buffers, tuning, picks = self.buffers, self.tuning, picks_of(arguments)
         queue, cache, gathering = buffers.queue, arguments.cache, arguments.gathering
         buffers.memory.initialise()

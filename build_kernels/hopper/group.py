@@ -11,12 +11,12 @@ from functools import partial
 
 from cutlass import Float32, Int32
 
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.joins import Joiner
 from build_kernels.attention.results import Writer
 from build_kernels.attention.scorer import Scorer
 from build_kernels.attention.scores import Held
 from build_kernels.attention.softmax import Softmax
-from build_kernels.attention.variants import Custom
 from build_kernels.attention.work import Work
 from build_kernels.device.fragments import ROW_LANES, Accumulator, Fragment, Rows, thread_columns, thread_rows
 from build_kernels.device.pipeline import Cursor, Stage
@@ -31,7 +31,7 @@ from fmha_runtime.dtypes import FP8
 
 
 class Group:
-    def __init__(self, buffers: Buffers, arguments: HopperArguments, custom: Custom | None, group: Int32) -> None:
+    def __init__(self, buffers: Buffers, arguments: HopperArguments, custom: Custom, group: Int32) -> None:
         spec, tile_k, is_gathered = buffers.spec, buffers.tuning.tile_k, arguments.gathering.is_on != 0
         self.buffers, self.order = buffers, buffers.tuning.order
         self.turns = Turns(group, buffers.groups if self.order == PAIRED else 1)
@@ -51,8 +51,9 @@ class Group:
         self.hidden_zero = arguments.packing.heads >> 31
 
         places = [arguments.packing.place(group, row) for row in thread_rows()]
-        held = Held(self.scores, places, thread_columns())
-        self.scorer = Scorer(held, spec, arguments, custom, group, tile_k, picks_of(arguments))
+        held = Held(self.scores, len(places), thread_columns(), tile_k)
+        staging = buffers.staging and buffers.staging.of_warp(group)
+        self.scorer = Scorer(held, places, spec, arguments, custom, group, picks_of(arguments), staging)
         self.softmax = Softmax(self.scores, len(places), ROW_LANES, self.take_weights)
         writer = Writer(arguments.results, arguments.sinks, buffers.types.out, places, held.columns, 0)
         self.joiner = Joiner(writer, arguments)
@@ -61,6 +62,7 @@ class Group:
         tiles = self.tiles
         tiles.value = self.buffers.queue.take(self.queue)
         with when(tiles.value > 0):
+            self.scorer.request(self.work, 0)
             self.start_first_scores()
             self.first_softmax(later=0)
             self.keep_weights()
@@ -86,18 +88,21 @@ class Group:
         self.weights, self.new_weights = self.new_weights, self.weights
 
     def step(self, tile: Value) -> None:
+        self.scorer.request(self.work, tile)
         self.decide(tile)
         self.start_products(tile > 1, self.start_scores)
         if self.order == PAIRED:
             self.await_output(later=len(self.key_parts))
         self.await_scores(tile, later=int(self.order == OVERLAPPED))
         self.softmax.update(self.rescale)
-        self.share_weights()
+        self.pass_weights_on(tile)
         if self.order == OVERLAPPED:
             self.await_output(later=0)
 
     def finish(self, done: Stage, accumulate: Value, *, more: bool) -> None:
         """The last product of one piece of work and, if there is `more`, the first tile of the next."""
+        if more:
+            self.scorer.request(self.work, 0)
         self.start_products(accumulate, self.start_first_scores if more else lambda: None)
         prepared = self.joiner.prepare(Work.read(done.address), self.softmax.totals())
         if self.leader:
@@ -154,7 +159,7 @@ class Group:
         self.decide(0)
         self.await_scores(0, later)
         self.softmax.begin(scale)
-        self.share_weights()
+        self.pass_weights_on(0)
 
     def take_weights(self, rows: Rows) -> list[Float32] | None:
         """Sums in float16 take half the instructions. Their error is far below that of fp8 inputs."""
@@ -173,7 +178,8 @@ class Group:
         if self.new_weights is not self.weights:
             self.weights.assign(word ^ self.hidden_zero for word in self.new_weights)
 
-    def share_weights(self) -> None:
+    def pass_weights_on(self, tile: Value) -> None:
+        self.scorer.drop(self.new_weights, self.work, tile)
         if self.leader:
             self.leader.send_weights(self.new_weights)
 

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from build_kernels.limits import SHARED_BYTES, require, require_head_dims, require_shared_memory, tile_bytes
+from build_kernels.limits import (
+    SHARED_BYTES,
+    is_wide,
+    require,
+    require_head_dims,
+    require_mask_tile,
+    require_shared_memory,
+    tile_bytes,
+)
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
 from fmha_runtime.packs.convention import MLA_DIMS
 from fmha_runtime.packs.manifest import Spec
@@ -44,6 +52,7 @@ class ForwardTuning:
     """Warpgroups that widen an fp8 cache. Of two, one takes K and the other V."""
     prefetchers: int = 0
     """How many loaders, V's first, bring each tile into L2 while they wait for a stage."""
+    stages_bias: bool = False
 
     def widening_groups(self, spec: Spec) -> int:
         return min(self.wideners, (spec.kv_dtype == FP8) + (spec.kv_dtype != spec.dtype))
@@ -63,6 +72,7 @@ class ForwardTuning:
         total += self.stages * (tile_bytes(*keys, spec.kv_dtype) + tile_bytes(*values, spec.kv_dtype))
         total += self.wide_stages * tile_bytes(*keys, spec.dtype) * (spec.kv_dtype != spec.dtype)
         total += self.wide_stages * tile_bytes(*values, "float16") * (spec.kv_dtype == FP8)
+        total += 2 * self.tile_q * self.tile_k * self.stages_bias
         return total + 128 * (self.tile_k + 4 * RELAYED_FLOATS) * spec.values_in_keys
 
     def check(self, spec: Spec) -> None:
@@ -74,6 +84,7 @@ class ForwardTuning:
             require(
                 spec.kind == "decode" or not spec.variant, "at head dims 576/512, decode takes all of a variant's calls"
             )
+            require(not spec.general, "at head dims 576/512, there is no general kernel")
             require(self.tile_q == 64, "at head dims 576/512, tile_q is 64")
         else:
             require_head_dims(spec)
@@ -81,6 +92,7 @@ class ForwardTuning:
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
         step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
+        require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
         require(self.order in ORDERS, f"order is one of {', '.join(ORDERS)}")
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
@@ -109,12 +121,20 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
 
 
 def prefill(spec: Spec) -> ForwardTuning:
+    tuning = _unstaged(spec)
+    staged = replace(tuning, stages_bias=True)
+    return staged if spec.general and staged.shared_bytes(spec) <= SHARED_BYTES else tuning
+
+
+def _unstaged(spec: Spec) -> ForwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
     if spec.values_in_keys:
         return _latent(spec, OVERLAPPED)
     if spec.kv_dtype == FP8:
         return _over_fp8(spec, dim)
-    if spec.variant:  # leaves registers for the variant's own work
+    if is_wide(spec):
+        return ForwardTuning(128, 32, PAIRED, helper_registers=56)
+    if spec.variant or spec.general:  # leaves registers for their own work
         return ForwardTuning(128, 128 if dim <= 128 else 64, PAIRED, q_stages=1 + (dim <= 128), helper_registers=56)
     if dim <= 64:  # exponentials take as long as products, and a third warpgroup keeps both units busy
         return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
@@ -136,7 +156,7 @@ def decode(spec: Spec) -> ForwardTuning:
     dim, item = max(spec.head_dim, spec.value_dim), ITEM_BYTES[spec.kv_dtype]
     if spec.values_in_keys:
         return _latent(spec, EAGER)
-    tile_k = 128 if dim * item <= 128 else 64
+    tile_k = 128 if dim * item <= 128 else 32 if is_wide(spec) else 64
     tuning = ForwardTuning(
         64, tile_k, PAIRED, q_stages=1 + (dim <= 128), wide_stages=1 + (dim <= 64), helper_registers=56, wideners=2
     )

@@ -157,6 +157,7 @@ def _specs(table: Table) -> Iterator[Spec]:
         fields.setdefault("arch", DEFAULT_ARCH)
         fields.setdefault("dtype", "bfloat16")
         fields.setdefault("kv_dtype", fields["dtype"])
+        fields["biased"] = fields.get("biased") or fields.get("general", False)
         yield Spec(**fields)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -67,7 +68,7 @@ def name_of(spec: Spec) -> str:
     of_queries, of_keys = (_DTYPES.get(name, (name,))[0] for name in (spec.dtype, spec.kv_dtype))
     dtypes = of_queries if of_keys == of_queries else f"{of_queries}-kv{of_keys}"
     dims = f"d{spec.head_dim}" if spec.value_dim == spec.head_dim else f"d{spec.head_dim}v{spec.value_dim}"
-    suffix = ("-biased" if spec.biased else "") + (f"+{spec.variant}" if spec.variant else "")
+    suffix = ("-general" if spec.general else "-biased" * spec.biased) + (f"+{spec.variant}" if spec.variant else "")
     return f"{spec.kind}-{spec.arch}-{dtypes}-{dims}{suffix}"
 
 
@@ -126,9 +127,9 @@ def split_head_dims(fields: Mapping[str, Any]) -> dict[str, Any]:
     return split
 
 
-def truth(value: object) -> bool:
+def truth(name: str, value: object) -> bool:
     if key(str(value)) not in _TRUTHS:
-        raise RequestError(f"biased is true or false; got {value!r:.80}")
+        raise RequestError(f"{name} is true or false; got {value!r:.80}")
     return _TRUTHS[key(str(value))]
 
 
@@ -158,7 +159,8 @@ FIELDS: dict[str, Callable[[object], Any]] = {
     "kv_dtype": dtype,
     "head_dim": head_dims,
     "value_dim": dimension,
-    "biased": truth,
+    "biased": partial(truth, "biased"),
+    "general": partial(truth, "general"),
     "variant": variant,
 }
 """How each of Spec's fields is read."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, Int64
 
 from build_kernels.attention.backward.arguments import Shape
-from build_kernels.attention.backward.schedule import tiles_in_view
+from build_kernels.attention.backward.schedule import tiles_in
 from build_kernels.attention.backward.workspace import (
     BASE,
     DELTA,
@@ -20,13 +20,12 @@ from build_kernels.attention.backward.workspace import (
     STRIP,
     Entry,
     Ledger,
-    has_bases,
-    has_ranges,
     statistics_of,
 )
-from build_kernels.attention.variants import Custom, Evaluation, Point
-from build_kernels.device.arithmetic import LOG2_E, absolute, exp, fma, pack, unpack
-from build_kernels.device.memory import Array, Table, element, load, load_if, load_words, store
+from build_kernels.attention.changes import Custom
+from build_kernels.attention.masks import View
+from build_kernels.device.arithmetic import LOG2_E, absolute, exp, fma, unpack
+from build_kernels.device.memory import Array, Table, element, load, load_if, load_words, store, store_half
 from build_kernels.device.shared import Tile
 from build_kernels.device.threads import (
     WARP,
@@ -37,7 +36,7 @@ from build_kernels.device.threads import (
     lane_index,
     thread_index,
 )
-from build_kernels.device.tracing import Registers, Variable, ceil_div, clamp, loop, maximum, minimum, ptx, when, where
+from build_kernels.device.tracing import Registers, Variable, ceil_div, clamp, loop, maximum, minimum, when, where
 from fmha_runtime.packs.manifest import Spec
 
 WARPS = 4
@@ -65,7 +64,7 @@ class Kernel:
         self.dtype = spec.dtype
         self.tiles: dict[str, Tile] = {}
 
-    def run(self, arguments: PrepareArguments, custom: Custom | None = None) -> None:
+    def run(self, arguments: PrepareArguments, custom: Custom) -> None:
         shape, workspace = arguments.shape, arguments.shape.workspace
         slots = workspace.tiles * shape.heads
         follow_previous_launch()
@@ -78,7 +77,7 @@ class Kernel:
         with when(warp < slots * (workspace.tile_q // STRIP)):
             self._strip(arguments, custom, warp // shape.heads, warp % shape.heads)
 
-    def _strip(self, arguments: PrepareArguments, custom: Custom | None, strip: Int32, head: Int32) -> None:
+    def _strip(self, arguments: PrepareArguments, custom: Custom, strip: Int32, head: Int32) -> None:
         shape, workspace = arguments.shape, arguments.shape.workspace
         strips = workspace.tile_q // STRIP
         entry = shape.batch.owner(strip // strips, workspace.tile_q)
@@ -99,9 +98,9 @@ class Kernel:
         is_empty = lse + blank == -math.inf  # not so for a NaN, which must reach the gradients
         delta = where(is_empty, 0.0, dot - dlse + blank)
         numbers = {OFFSET: where(is_empty, -math.inf, lse * -LOG2_E + blank), DELTA: delta}
-        if custom and FIRST in statistics_of(custom):
+        if FIRST in statistics_of(custom):
             numbers[FIRST], numbers[END] = _key_range(custom, entry, head, mine)
-        if has_bases(custom):
+        if custom.has_extremes:
             is_extreme = ~is_empty & (absolute(lse + blank) > EXTREME)
             numbers[BASE], numbers[OFFSET] = where(is_extreme, lse, 0.0), where(is_extreme, 0.0, numbers[OFFSET])
             store(workspace.extremes, [1], only_if=is_extreme)
@@ -133,27 +132,30 @@ class Kernel:
         return [across(ROW_LANES, operator.add, dot) for dot in dots]
 
 
-def _key_range(custom: Custom, entry: Entry, head: Int32, query: Int32) -> list[Int32]:
-    evaluation = Evaluation(custom)
-    point: Point = {"batch": entry.index, "head": head, "query": query, "shift": entry.shift}
-    return [clamp(evaluation.result(name, point), 0, entry.keys.length) for name in ("first", "end")]
+def _key_range(custom: Custom, entry: Entry, head: Int32, query: Int32) -> View:
+    return custom.key_range(
+        {"batch": entry.index, "head": head, "query": query, "shift": entry.shift}, entry.keys.length
+    )
 
 
-def _open_ledger(shape: Shape, custom: Custom | None, slot: Int32) -> None:
+def _open_ledger(shape: Shape, custom: Custom, slot: Int32) -> None:
     workspace, tile_k = shape.workspace, shape.workspace.tile_k
     entry = shape.batch.owner(slot // shape.heads, workspace.tile_q)
     start, head_slots = workspace.slots(shape.batch, entry, shape.heads)
     head, tile = (slot - start) // maximum(head_slots, 1), (slot - start) % maximum(head_slots, 1)
     queries, keys, position = entry.queries, entry.keys.length, tile * workspace.tile_q
-    rows = where((slot >= start) & (head < shape.heads), clamp(queries.length - position, 0, workspace.tile_q), 0)
-    first, end = tiles_in_view(shape.window, position + entry.shift, rows, keys, tile_k)
-    if custom and has_ranges(custom):
+    rows = where((slot >= start) & (head < shape.heads), clamp(entry.query_rows - position, 0, workspace.tile_q), 0)
+    used = minimum(queries.length - position, rows)
+    view = Registers(2, Int32)
+    view.assign(shape.window.of_any(position + entry.shift, used, keys))
+    with when(custom.has_ranges):
         lowest, highest = Variable(keys), Variable(0)
-        for query in loop(position, position + rows, unroll=8):
+        for query in loop(position, position + used, custom.range_step, unroll=8):
             low, high = _key_range(custom, entry, head, query)
             lowest.value = minimum(lowest.value, where(low < high, low, keys))
             highest.value = maximum(highest.value, where(low < high, high, 0))
-        first, end = maximum(first, lowest.value // tile_k), minimum(end, ceil_div(highest.value, tile_k))
+        view.assign([maximum(view[0], lowest.value), minimum(view[1], highest.value)])
+    first, end = tiles_in((view[0], view[1]), used, tile_k)
     ledger = Ledger(
         added=0,
         added_to_second=0,
@@ -180,4 +182,4 @@ def sum_sink_terms(shape: Shape, dsinks: Table, dtype: str) -> None:
         gradient, address = across(WARP, operator.add, total.value), dsinks.at(0, head)
         wide, leads = shape.sinks.item_bytes == 4, lane_index() == 0
         store(address, [gradient], only_if=leads & wide)
-        ptx("st.global.u16 [$0], $1;", address, *pack([gradient, gradient], dtype), only_if=leads & ~wide)
+        store_half(address, gradient, dtype, only_if=leads & ~wide)

@@ -27,6 +27,8 @@ class Gradients(NamedTuple):
     dv: Array
     dsinks: Array | None = None
     """None if the call has no sinks."""
+    dbias: Array | None = None
+    """None unless it was asked for."""
 
 
 def _job(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) -> Job:
@@ -41,7 +43,7 @@ BACKWARD = Operation.of_pass("attention_backward", Pass.BACKWARD, _job)
 def _attention_backward(dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, **options: Any) -> Gradients:
     given = {"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse, **options}
     given |= execute(BACKWARD, given)
-    return Gradients(dq=given["dq"], dk=given["dk"], dv=given["dv"], dsinks=given.get("dsinks"))
+    return Gradients(*map(given.get, Gradients._fields))
 
 
 @implemented_by(_attention_backward)
@@ -57,22 +59,31 @@ def attention_backward(  # type: ignore[empty-body]
     deterministic: bool = False,
     causal: bool = False,
     window: Sequence[int | None] = (None, None),
+    top_left: bool = False,
+    chunk: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Array | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    seqlens_q: Array | None = None,
     seqlens_k: Array | None = None,
     q_offsets: Array | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     variant: str | None = None,
     aux: Sequence[Array] = (),
+    return_dbias: bool = False,
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
     dsinks: Array | None = None,
+    dbias: Array | None = None,
     workspace: Array | None = None,
     stream: Any = None,
 ) -> Gradients:

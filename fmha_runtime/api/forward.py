@@ -47,12 +47,19 @@ def attention(
     *,
     causal: bool = False,
     window: Sequence[int | None] = (None, None),
+    top_left: bool = False,
+    chunk: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    dropout: float = 0.0,
+    dropout_seed: Array | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    seqlens_q: Array | None = None,
     seqlens_k: Array | None = None,
     q_offsets: Array | None = None,
     max_seqlen_q: int | None = None,
@@ -96,7 +103,7 @@ def why_not(q: Array, k: Array, v: Array, **options: Any) -> str | None:
 
 def sequence_check(problem: Problem) -> Callable[[Callable[[str], Any]], None] | None:
     """A job's `inspect`, for a problem that has lengths on the device."""
-    is_ragged = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "q_offsets", "key_indices")
+    is_ragged = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "q_offsets", "key_indices")
     return partial(_check_sequences, problem) if is_ragged else None
 
 

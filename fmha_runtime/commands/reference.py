@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -58,6 +59,11 @@ class Reference:
     sinks: ArrayLike | None = None
     alibi_slopes: ArrayLike | None = None
     q_offset: int | None = None
+    chunk: int | None = None
+    bias: ArrayLike | None = None
+    mask: ArrayLike | None = None
+    gains: ArrayLike | None = None
+    """What dropout multiplies each weight by. These three broadcast to (head, row, key)."""
 
     def attend(
         self, q: ArrayLike, k: ArrayLike, v: ArrayLike, rows: ArrayLike | None = None, precision: Precision = EXACT
@@ -71,40 +77,52 @@ class Reference:
 
         products = q[rows].swapaxes(0, 1).reshape(*grouped, q.shape[2]) @ k.transpose(1, 2, 0)
         ahead = self._ahead(rows, len(q), len(k))
-        scores = self._biased(scale * products.reshape(heads, len(rows), len(k)), ahead)
-        weights, total, lse = self._softmax(np.where(self._visible(ahead), round_to(scores, precision.scores), -np.inf))
-        out = round_to(weights, precision.weights).reshape(*grouped, len(k)) @ v.swapaxes(0, 1)
+        bias, mask, gains = (
+            np.broadcast_to(x, (heads, len(q), len(k)))[:, rows] if x.ndim else x for x in self._arrays
+        )
+        scores = self._biased(scale * products.reshape(heads, len(rows), len(k)), ahead) + bias
+        scores = np.where(self._visible(ahead) & mask, round_to(scores, precision.scores), -np.inf)
+        weights, total, lse = self._softmax(scores)
+        out = (round_to(weights, precision.weights) * gains).reshape(*grouped, len(k)) @ v.swapaxes(0, 1)
         out = out.reshape(heads, len(rows), v.shape[2]) / total
         return round_to(out, precision.out).swapaxes(0, 1), lse
 
     def gradients(
         self, dout: ArrayLike, q: ArrayLike, k: ArrayLike, v: ArrayLike, dlse: ArrayLike = 0.0, dtype: str = "float64"
-    ) -> tuple[Floats, Floats, Floats, Floats]:
-        """dq, dk, dv and dsinks. A plain implementation in `dtype` rounds each tensor that it makes to that."""
+    ) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+        """dq, dk, dv, dsinks, and dbias for every score.
+
+        A plain implementation in `dtype` rounds each tensor that it makes to that.
+        """
         dout, q, k, v = (np.asarray(operand, np.float64).swapaxes(0, 1) for operand in (dout, q, k, v))
         kv_heads, group = len(k), len(q) // len(k)
         k, v = (np.repeat(operand, group, 0) for operand in (k, v))
         scale = q.shape[2] ** -0.5 if self.scale is None else self.scale
         ahead = self._ahead(np.arange(q.shape[1]), q.shape[1], k.shape[1])
 
-        products = scale * q @ k.swapaxes(1, 2)
-        scores = np.where(self._visible(ahead), round_to(self._biased(products, ahead), dtype), -np.inf)
+        products, (bias, mask, gains) = scale * q @ k.swapaxes(1, 2), self._arrays
+        scores = np.where(self._visible(ahead) & mask, round_to(self._biased(products, ahead) + bias, dtype), -np.inf)
         weights, total, lse = self._softmax(scores)
         weights = round_to(weights / total, dtype)
-        out = round_to(weights @ v, dtype)
+        out = round_to((kept := round_to(weights * gains, dtype)) @ v, dtype)
         delta = (dout * out).sum(-1, keepdims=True) - np.asarray(dlse)[..., None]
-        dscores = round_to(weights * (round_to(dout @ v.swapaxes(1, 2), dtype) - delta), dtype)
-        dscores = round_to(dscores * self._derivative(products, ahead), dtype)
+        dbias = round_to(weights * (round_to(dout @ v.swapaxes(1, 2), dtype) * gains - delta), dtype)
+        dscores = round_to(dbias * self._derivative(products, ahead), dtype)
 
         def for_keys(left: Floats, right: Floats) -> Floats:
             each = round_to(left.swapaxes(1, 2) @ right, dtype)
             return np.asarray(each.reshape(kv_heads, group, *each.shape[1:]).sum(1), np.float64)
 
-        gradients = scale * dscores @ k, for_keys(scale * dscores, q), for_keys(weights, dout)
+        gradients = scale * dscores @ k, for_keys(scale * dscores, q), for_keys(kept, dout)
         dq, dk, dv = (round_to(gradient, dtype).swapaxes(0, 1) for gradient in gradients)
         sinks = np.asarray(-np.inf if self.sinks is None else self.sinks, np.float64).reshape(-1, 1)
         shares = round_to(np.exp(sinks - np.where(np.isneginf(lse), 0.0, lse)), dtype)
-        return dq, dk, dv, -(shares * delta[..., 0]).sum(-1)
+        return dq, dk, dv, -(shares * delta[..., 0]).sum(-1), dbias
+
+    @property
+    def _arrays(self) -> list[NDArray[Any]]:
+        given = (self.bias, 0.0, np.float64), (self.mask, True, np.bool_), (self.gains, 1.0, np.float64)
+        return [np.asarray(default if array is None else array, dtype) for array, default, dtype in given]
 
     def _ahead(self, rows: NDArray[np.intp], len_q: int, len_k: int) -> NDArray[np.intp]:
         """How far each key lies past the diagonal of each row."""
@@ -128,6 +146,9 @@ class Reference:
             visible &= ahead >= -left
         if right is not None and right >= 0:
             visible &= ahead <= right
+        if self.chunk:
+            keys = np.arange(ahead.shape[1])
+            visible &= keys // self.chunk == (keys - ahead) // self.chunk
         return visible
 
     def _softmax(self, scores: Floats) -> tuple[Floats, Floats, Floats]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fmha_runtime.dtypes import ITEM_BYTES
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.gpu import driver
 from fmha_runtime.gpu.parameters import Block, Blueprint
 from fmha_runtime.problem.layout import Layout
-from fmha_runtime.problem.options import AUX
-from fmha_runtime.problem.sizes import Trace, ceil_div, round_up
-from fmha_runtime.recipes.steps import Address, Job
+from fmha_runtime.problem.options import AUX, BY_SCORE
+from fmha_runtime.problem.sizes import Trace, round_up
+from fmha_runtime.recipes.steps import Address, Fill, Job
 
 WORKSPACE = "workspace"
 
@@ -34,15 +35,17 @@ class Launcher:
         self.names = (*names, WORKSPACE) if self.workspace_bytes and WORKSPACE not in names else tuple(names)
         self._alignments = [self._alignment(name, job.operands) for name in self.names]
         self._aliases = [(self.names.index(a), self.names.index(b)) for a, b in job.aliases.items()]
-        self._workspace = self.names.index(WORKSPACE) if WORKSPACE in self.names else -1
 
-        fills = [(0, 0, ceil_div(recipe.zeroed_bytes, 4))] if recipe.zeroed_bytes else []
-        fills += [(self._numbers[name], bits, 1) for name, bits in numbers.items()]
-        self._fills = [trace.output(*fill) for fill in fills] if steps else []
-        """The positions among the values of each memset's offset, word and count."""
+        fills = [*recipe.all_fills, *(Fill(Address(name), 1, bits) for name, bits in numbers.items())]
+        self._fills = [self._fill(fill, trace) for fill in fills] if steps else []
         self._blueprint = Blueprint(steps, device, trace, self._locate)
         self.kernels = [step.kernel for step in steps]
         self.idle: list[Block] = []
+
+    def _fill(self, fill: Fill, trace: Trace) -> tuple[str, Any, int]:
+        """A memset, its operand's place among the addresses, and that of its numbers among the values."""
+        operand, offset = self._locate(fill.address)
+        return f"cuMemsetD{8 * fill.item_bytes}Async", operand, trace.output(offset, fill.bits, fill.count)
 
     def _alignment(self, name: str, operands: Mapping[str, Layout]) -> int:
         """0 for an operand whose address is never used."""
@@ -51,7 +54,7 @@ class Launcher:
         layout = operands[name]
         if name in self._numbers or layout.is_empty:
             return 0
-        return 16 if len(layout.shape) >= 4 and name not in AUX else ITEM_BYTES[layout.dtype]
+        return 16 if len(layout.shape) >= 4 and name not in (*AUX, *BY_SCORE) else ITEM_BYTES[layout.dtype]
 
     def _locate(self, address: Address) -> tuple[int | None, int]:
         name, offset = address.operand, address.offset
@@ -81,10 +84,10 @@ class Launcher:
                 block.point_at(addresses, self.check)
             if stream != block.stream:
                 block.move_to(stream)
-            for fill in self._fills:
-                offset, word, count = values[fill : fill + 3]
-                if status := cu.cuMemsetD32Async(addresses[self._workspace] + offset, word, count, stream)[0]:
-                    raise driver.failure("cuMemsetD32Async", status)
+            for memset, operand, place in self._fills:
+                offset, bits, count = values[place : place + 3]
+                if status := getattr(cu, memset)(addresses[operand] + offset, bits, count, stream)[0]:
+                    raise driver.failure(memset, status)
             for config, function, parameters in block.launches:
                 if status := cu.cuLaunchKernelEx(config, function, parameters, 0)[0]:
                     raise driver.failure("cuLaunchKernelEx", status)

@@ -58,7 +58,9 @@ class Blueprint:
 
     def _slot(self, parameter: Parameter, argument: Argument) -> Slot:
         if isinstance(argument, Tiles):
-            return self._map(Description.of(parameter, argument, self._card), argument.operand)
+            return self._map(
+                Description.of(parameter, argument, self._card), Address(argument.operand, argument.offset)
+            )
         if isinstance(argument, Address):
             operand, offset = self._locate(argument)
             return self._integer(offset) if operand is None else self._pointer(operand, offset)
@@ -85,12 +87,12 @@ class Blueprint:
         key = operand, self._integer(offset)
         return self._shared(key, "pointers", lambda: _append(self.pointers, (operand, self._trace.output(offset))))
 
-    def _map(self, description: Description, name: str) -> Slot:
+    def _map(self, description: Description, start: Address) -> Slot:
         def add() -> int:
             geometry = self._trace.output(*description.geometry)
-            return _append(self.maps, (*self._locate(Address(name)), description, geometry))
+            return _append(self.maps, (*self._locate(start), description, geometry))
 
-        return self._shared((name, replace(description, geometry=())), "maps", add)
+        return self._shared((start, replace(description, geometry=())), "maps", add)
 
 
 def _append(items: list[Any], item: Any) -> int:
@@ -124,7 +126,9 @@ class Block:
         self._maps: list[list[TensorMap]] = [[] for _ in range(operands)]
         self._blank_maps: list[tuple[TensorMap, int]] = []
         for index, (source, fixed, description, geometry) in enumerate(blueprint.maps):
-            encoded = TensorMap(description, address("maps", index), address("values", geometry))
+            encoded = TensorMap(
+                description, address("maps", index), address("values", geometry), 0 if source is None else fixed
+            )
             if source is None:
                 self._blank_maps.append((encoded, fixed))
             else:

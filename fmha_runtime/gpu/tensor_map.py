@@ -49,10 +49,13 @@ class Description:
 class TensorMap:
     """A map at `destination`, in host memory, whose geometry lies as 64-bit words at `geometry`.
 
+    It starts `offset` bytes into its operand.
+
     The driver is called through ctypes: the bindings would have it write to memory that is not aligned as it asks.
     """
 
-    def __init__(self, description: Description, destination: int, geometry: int) -> None:
+    def __init__(self, description: Description, destination: int, geometry: int, offset: int = 0) -> None:
+        self._offset = offset
         cu, rank = driver.api(), len(description.box)
         element = "UINT8" if description.dtype == FP8 else description.dtype.upper()
         swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
@@ -76,7 +79,7 @@ class TensorMap:
 
     def encode(self, address: int) -> None:
         """Needs a current context."""
-        self._address.value = address
+        self._address.value = address + self._offset
         if status := self._encode(*self._arguments):
             raise driver.failure("cuTensorMapEncodeTiled", driver.api().CUresult(status))
         if self._second_word is not None:  # the remedy in NVIDIA's notes for driver 595.71.05, which all may need
@@ -84,5 +87,5 @@ class TensorMap:
 
     def move(self, address: int) -> None:
         """For a map whose geometry is as it was last encoded."""
-        if status := self._replace(self._handle, address)[0]:
+        if status := self._replace(self._handle, address + self._offset)[0]:
             raise driver.failure("cuTensorMapReplaceAddress", status)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fmha_runtime.packs.convention import WIDEST_TILE
 from fmha_runtime.packs.manifest import Spec
 
 _ARCH = re.compile(r"sm_(\d+)(\d)([af]?)")
@@ -82,6 +83,6 @@ class Card:
 def only_on_hopper(spec: Spec) -> str | None:
     if spec.kind == "backward":
         return "the backward pass"
-    if spec.head_dim > 256:
-        return "MLA (head dims 576/512)"
+    if spec.head_dim > WIDEST_TILE:
+        return "MLA (head dims 576/512)" if spec.values_in_keys else f"a head dim over {WIDEST_TILE}"
     return "an fp8 cache under 16-bit queries" if spec.kv_dtype != spec.dtype else None

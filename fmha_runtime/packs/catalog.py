@@ -138,18 +138,19 @@ class Catalog:
         return (PackError if self.faults else MissingKernelError)("\n".join([*self.faults, *reasons, complaint]))
 
 
-def _padding(spec: Spec) -> tuple[int, bool]:
-    return spec.head_dim + spec.value_dim, spec.biased
+def _padding(spec: Spec) -> tuple[int, bool, bool]:
+    return spec.head_dim + spec.value_dim, spec.general, spec.biased
 
 
 def _serves(built: Spec, wanted: Spec) -> bool:
-    """TMA pads smaller head dims with zeros, and a biased kernel also runs with no bias."""
+    """TMA pads smaller head dims with zeros, and a biased or general kernel also runs with its options off."""
     return (
         built.kind == wanted.kind
         and (built.dtype, built.kv_dtype, built.variant) == (wanted.dtype, wanted.kv_dtype, wanted.variant)
         and built.head_dim >= wanted.head_dim
         and built.value_dim >= wanted.value_dim
         and built.biased >= wanted.biased
+        and built.general >= wanted.general
         and built.values_in_keys == wanted.values_in_keys
     )
 
@@ -160,7 +161,7 @@ def build_line(spec: Spec) -> str:
     words += ["--kv-dtype", spec.kv_dtype] if spec.kv_dtype != spec.dtype else []
     words += ["--head-dim", str(spec.head_dim)]
     words += ["--value-dim", str(spec.value_dim)] if spec.value_dim != spec.head_dim else []
-    words += ["--biased"] if spec.biased else []
+    words += ["--general"] if spec.general else ["--biased"] * spec.biased
     words += ["--variant", spec.variant] if spec.variant is not None else []
     return shlex.join(words)
 

@@ -13,7 +13,7 @@ from fmha_runtime.packs.convention import MLA_DIMS
 
 FILE_NAME = "manifest.json"
 
-FORMAT = 2
+FORMAT = 3
 """Version of the manifest's JSON. Each adds fields whose defaults describe the packs before it, so all are read."""
 
 CONVENTION = 1
@@ -41,6 +41,8 @@ class Spec:
     biased: bool = False
     """Scores are transformed before the softmax: softcap, ALiBi, or a scale that is not positive."""
     variant: str | None = None
+    general: bool = False
+    """Also takes a bias, a mask and dropout. Such a kernel is biased too."""
 
     @property
     def values_in_keys(self) -> bool:

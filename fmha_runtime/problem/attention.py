@@ -9,7 +9,7 @@ from typing import Any
 
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.packs.convention import MLA_DIMS, MOST_OFFSET
+from fmha_runtime.packs.convention import MLA_DIMS, MOST_OFFSET, WIDEST_TILE
 from fmha_runtime.problem.layout import Layout
 from fmha_runtime.problem.options import AUX, Form, Pass, options_of, read_settings
 from fmha_runtime.problem.rules import (
@@ -25,6 +25,8 @@ from fmha_runtime.problem.rules import (
 )
 from fmha_runtime.problem.sizes import ceil_div, least
 
+WIDEST_HEAD = 512
+
 _SMALLEST_TILE = 64
 _DENSE, _PACKED = "(batch, seq, heads, dim)", "(tokens, heads, dim)"
 
@@ -39,7 +41,8 @@ class Problem:
     alibi_slopes                     (batch, head)
     q_descale, k_descale, v_descale  (batch, kv head)
     cu_seqlens_q, cu_seqlens_k       (batch + 1,)
-    seqlens_k, q_offsets             (batch,)
+    seqlens_q, seqlens_k, q_offsets  (batch,)
+    bias, mask                       (batch, head, row, key)
     page_table                       (batch, page)
     key_indices                      (batch, row, index); packed has a batch of 1
     """
@@ -55,8 +58,8 @@ class Problem:
     max_len_q: int
     max_len_k: int
     """Hints: they steer the plan, and no kernel relies on them."""
-    fills_unowned_rows: bool
-    """The results are ours to allocate, so packed rows outside every sequence are written too."""
+    allocated: tuple[str, ...]
+    """The results that are ours to allocate, so that rows outside every sequence must be written too."""
 
     @property
     def key_rows(self) -> int:
@@ -78,6 +81,14 @@ class Problem:
         """MLA: V starts at K's address and has K's strides."""
         return self.operands["k"].shape[3] == MLA_DIMS[0]
 
+    @property
+    def is_general(self) -> bool:
+        return self.has("bias", "mask") or self.settings["dropout"] is not None
+
+    @property
+    def scores_shape(self) -> tuple[int, int, int, int]:
+        return _scores_shape(self.operands, self.batch)
+
     def has(self, *names: str) -> bool:
         """Whether the call has any of these operands."""
         return any(name in self.operands for name in names)
@@ -91,16 +102,19 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
     batch = _sequences(arrays, operands)
     _latent(arrays, operands)
     _biases(arrays, operands, batch)
+    _general(arrays, operands, batch, settings["dropout"])
     _aux(arrays, operands, settings["variant"])
     results = _results(arrays, operands, settings.get("return_lse", False))
 
     slots, has_lengths = _key_rows(operands), "cu_seqlens_k" in arrays or "seqlens_k" in arrays
-    max_len_q = _longest("max_seqlen_q", settings, q.shape[1], "cu_seqlens_q" in arrays)
+    max_len_q = _longest("max_seqlen_q", settings, q.shape[1], "cu_seqlens_q" in arrays or "seqlens_q" in arrays)
     max_len_k = _longest("max_seqlen_k", settings, slots, has_lengths)
     if slots >= LIMIT:
         raise ArgumentError(f"page_table has room for {slots} keys a sequence; need fewer than 2^30")
     if "q_offsets" in arrays and slots + q.shape[1] > MOST_OFFSET:
         raise ArgumentError(f"q_offsets was given with {q.shape[1]} queries and {slots} keys; need at most 2^28 in all")
+    if "q_offsets" in arrays and settings["top_left"]:
+        raise ArgumentError("q_offsets was given with top_left; need one or the other")
     tiles = ceil_div(q.shape[1], _SMALLEST_TILE)
     if (batch + tiles if "cu_seqlens_q" in arrays else batch * tiles) * q.shape[2] >= LIMIT:
         raise ArgumentError(
@@ -119,7 +133,7 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
         batch=batch,
         max_len_q=max_len_q,
         max_len_k=max_len_k,
-        fills_unowned_rows="out" not in arrays,
+        allocated=tuple(name for name in results if name not in arrays),
     )
 
 
@@ -134,6 +148,10 @@ def _needs(which: Pass, arrays: Mapping[str, Layout], settings: Mapping[str, Any
 def _key_rows(operands: Mapping[str, Layout]) -> int:
     pages = operands["page_table"].shape[1] if "page_table" in operands else 1
     return operands["k"].shape[1] * pages
+
+
+def _scores_shape(operands: Mapping[str, Layout], batch: int) -> tuple[int, int, int, int]:
+    return batch, operands["q"].shape[2], operands["q"].shape[1], _key_rows(operands)
 
 
 def _inputs(arrays: Mapping[str, Layout]) -> tuple[Layout, Layout, Layout]:
@@ -155,10 +173,12 @@ def _inputs(arrays: Mapping[str, Layout]) -> tuple[Layout, Layout, Layout]:
             )
         dim = MLA_DIMS[0]
     heads, kv_heads = int(arrays["q"].shape[-2]), int(arrays["k"].shape[-2])
-    step = 16 // ITEM_BYTES[arrays["k"].dtype]
+    step, widest = (16, WIDEST_TILE) if arrays["k"].dtype == FP8 else (8, WIDEST_HEAD)
     for name, extent in (("q", dim), ("v", value_dim)):
-        if (extent % step or not 0 < extent <= 256) and (dim, value_dim) != MLA_DIMS:
-            raise ArgumentError(f"{name} has head dim {extent}; need a multiple of {step} up to 256, or 576 with 512")
+        if (extent % step or not 0 < extent <= widest) and (dim, value_dim) != MLA_DIMS:
+            raise ArgumentError(
+                f"{name} has head dim {extent}; need a multiple of {step} up to {widest}, or 576 with 512"
+            )
     expect_shape("k", arrays["k"], (*arrays["k"].shape[:-1], dim), "q's head dim")
     expect_shape("v", arrays["v"], (*arrays["k"].shape[:-1], value_dim), "k's rows and heads")
     q, k, v = (rows(name, arrays[name]) for name in "qkv")
@@ -178,7 +198,7 @@ def _sequences(arrays: Mapping[str, Layout], operands: dict[str, Layout]) -> int
             raise ArgumentError(f"cu_seqlens_q has shape {shape}; need (batch + 1,)")
         batch, source = shape[0] - 1, "cu_seqlens_q"
     shapes: dict[str, tuple[int, ...]] = {"cu_seqlens_q": (batch + 1,), "cu_seqlens_k": (batch + 1,)}
-    shapes |= {"seqlens_k": (batch,), "q_offsets": (batch,)}
+    shapes |= dict.fromkeys(("seqlens_q", "seqlens_k", "q_offsets"), (batch,))
     if "page_table" in arrays:
         shapes["page_table"] = (batch, *(arrays["page_table"].shape[-1:] or (1,)))
         if not int(operands["k"].shape[1]):
@@ -228,13 +248,41 @@ def _biases(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: in
         slopes = arrays["alibi_slopes"]
         if slopes.shape[-1:] != (q.shape[2],):
             raise ArgumentError(f"alibi_slopes has shape {slopes.shape}; need ({q.shape[2]},) or {batch, q.shape[2]}")
+        expect_dtype("alibi_slopes", slopes, ("float32",))
         operands["alibi_slopes"] = broadcast("alibi_slopes", slopes, (batch, q.shape[2]))
     for scaled in "qkv":
         name, dtype = f"{scaled}_descale", operands[scaled].dtype
         if name in arrays:
             if dtype != FP8:
                 raise ArgumentError(f"{name} was given, but {scaled} is {dtype}; descales apply to {FP8} alone")
+            expect_dtype(name, arrays[name], ("float32",))
             operands[name] = broadcast(name, arrays[name], (batch, k.shape[2]))
+
+
+def _general(arrays: Mapping[str, Layout], operands: dict[str, Layout], batch: int, dropout: float | None) -> None:
+    """Adds the bias, the mask and dropout's seed."""
+    dtypes = {
+        "bias": (operands["q"].dtype, "float32") if operands["q"].dtype in HALVES else ("float32",),
+        "mask": ("bool",),
+    }
+    for name in filter(arrays.__contains__, dtypes):
+        if "cu_seqlens_q" in arrays or "cu_seqlens_k" in arrays:
+            raise ArgumentError(f"{name} was given with packed sequences; need dense queries, and dense or paged keys")
+        expect_dtype(name, arrays[name], dtypes[name])
+        operands[name] = broadcast(name, arrays[name], _scores_shape(operands, batch))
+        if not all(0 <= stride < LIMIT // 2 for stride in operands[name].strides[2:]):
+            raise ArgumentError(f"{name} has strides {arrays[name].strides}; need the last two from 0 to below 2^29")
+    if seed := arrays.get("dropout_seed"):
+        expect_dtype("dropout_seed", seed, ("int64", "uint64", "int32", "uint32"))
+        if seed.span != (0, 8) or seed.size * ITEM_BYTES[seed.dtype] != 8:
+            raise ArgumentError(
+                f"dropout_seed has shape {seed.shape}; need one integer of 64 bits, or two of 32 together"
+            )
+        operands["dropout_seed"] = seed
+    elif dropout:
+        raise ArgumentError("dropout was given without dropout_seed, an array on the GPU that holds 64 random bits")
+    if operands["k"].shape[3] == MLA_DIMS[0] and (dropout or "bias" in arrays or "mask" in arrays):
+        raise ArgumentError("at head dims 576/512 there is no bias, mask or dropout")
 
 
 def _aux(arrays: Mapping[str, Layout], operands: dict[str, Layout], variant: str | None) -> None:

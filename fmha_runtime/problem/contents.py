@@ -20,6 +20,8 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
     queries = np.full(problem.batch, operands["q"].shape[1])
     if "cu_seqlens_q" in operands:
         queries = _lengths("cu_seqlens_q", fetch("cu_seqlens_q"), operands["q"].shape[1])
+    if "seqlens_q" in operands:
+        queries = _used("seqlens_q", fetch("seqlens_q"), queries)
     if "q_offsets" in operands:
         offsets = fetch("q_offsets")
         if (i := _first((offsets < -MOST_OFFSET) | (offsets > MOST_OFFSET))) is not None:
@@ -28,15 +30,13 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
     if "cu_seqlens_k" in operands:
         lengths = _lengths("cu_seqlens_k", fetch("cu_seqlens_k"), room)
     if "seqlens_k" in operands:
-        used = fetch("seqlens_k")
-        if (i := _first((used < 0) | (used > lengths))) is not None:
-            raise ArgumentError(f"seqlens_k[{i}] is {used[i]}; need 0 to {lengths[i]}, the room that its sequence has")
-        lengths = used
+        lengths = _used("seqlens_k", fetch("seqlens_k"), lengths)
     if "key_indices" in operands:
         _check_indices(problem, fetch, lengths)
     elif "page_table" in operands:
         table = fetch("page_table")
-        diagonals, left = offsets if "q_offsets" in operands else lengths - queries, problem.settings["window"][0]
+        diagonals = offsets if "q_offsets" in operands else (lengths - queries) * (not problem.settings["top_left"])
+        left = problem.settings["window"][0]
         starts = np.arange(table.shape[1]) * room
         is_used = starts < lengths[:, None]
         if left is not None:  # servers free the pages that a window has left behind
@@ -68,6 +68,12 @@ def _lengths(name: str, bounds: NDArray[Any], tokens: int) -> NDArray[Any]:
     if (i := _first(lengths < 0)) is not None:
         raise ArgumentError(f"{name} falls from {bounds[i]} to {bounds[i + 1]} at index {i + 1}; it must never fall")
     return lengths
+
+
+def _used(name: str, used: NDArray[Any], room: NDArray[Any]) -> NDArray[Any]:
+    if (i := _first((used < 0) | (used > room))) is not None:
+        raise ArgumentError(f"{name}[{i}] is {used[i]}; need 0 to {room[i]}, the room that its sequence has")
+    return used
 
 
 def _first(wrong: NDArray[Any]) -> int | None:

@@ -17,8 +17,11 @@ from fmha_runtime.packs.manifest import MOST_AUX
 from fmha_runtime.problem.rules import LIMIT, flag, integer, real
 
 MOST_SPLITS = 256
+MOST_DROPOUT = 0.9999
 AUX = tuple(f"aux{i}" for i in range(MOST_AUX))
 """The names of the arrays that `aux` holds."""
+BY_SCORE = ("bias", "mask", "dbias")
+"""The arrays that are laid out as (batch, head, query, key)."""
 
 
 class Pass(Flag):
@@ -70,6 +73,16 @@ def _softcap(name: str, value: Any) -> float | None:
     return softcap or None
 
 
+def _dropout(name: str, value: Any) -> float | None:
+    if not 0 <= real(name, value) <= MOST_DROPOUT:
+        raise ArgumentError(f"{name} is {value}; need 0 to {MOST_DROPOUT}")
+    return float(value) or None
+
+
+def _chunk(name: str, value: Any) -> int | None:
+    return min(integer(name, value, 0), LIMIT) or None
+
+
 def _splits(name: str, value: Any) -> int | None:
     return integer(name, value, 0, MOST_SPLITS) or None
 
@@ -118,6 +131,16 @@ OPTIONS = (
     _input("q_offsets", passes=BOTH, parameter="q_offsets", is_by_sequence=True),
     _input("q_rope", passes=FORWARD, parameter="q_rope", is_by_sequence=True),
     _input("key_indices", passes=FORWARD, parameter="picks.address", is_by_sequence=True),
+    _input("seqlens_q", passes=BOTH, parameter="seqlens_q", is_by_sequence=True),
+    _flag("top_left", passes=BOTH, parameter="top_left"),
+    _setting("chunk", passes=BOTH, parameter="window.chunk.value", schema="SymInt?", read=_chunk),
+    # The rest choose a general kernel, and so need no parameter to go by.
+    _input("bias", passes=BOTH, parameter=None, is_differentiable=True),
+    _input("mask", passes=BOTH, parameter=None),
+    _setting("dropout", passes=BOTH, parameter=None, schema="float?", read=_dropout),
+    _input("dropout_seed", passes=BOTH, parameter=None),
+    _flag("return_dbias", passes=BACKWARD, parameter=None),
+    _output("dbias", passes=BACKWARD, parameter=None),
 )
 
 

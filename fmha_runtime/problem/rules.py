@@ -64,12 +64,11 @@ def expect_contiguous_end(name: str, layout: Layout) -> None:
         raise ArgumentError(f"{name} has strides {layout.strides}; need a last axis of stride 1")
 
 
-def broadcast(name: str, layout: Layout, shape: tuple[int, int]) -> Layout:
-    expect_dtype(name, layout, ("float32",))
-    extents = (1, 1, *layout.shape)[-2:]
-    if len(layout.shape) > 2 or any(have not in (want, 1) for have, want in zip(extents, shape, strict=True)):
+def broadcast(name: str, layout: Layout, shape: tuple[int, ...]) -> Layout:
+    missing = len(shape) - len(layout.shape)
+    if missing < 0 or any(have not in (1, want) for have, want in zip(layout.shape, shape[missing:], strict=True)):
         raise ArgumentError(f"{name} has shape {layout.shape}; need one that broadcasts to {shape}")
-    return Layout(shape, (0, 0, *layout.strides)[-2:], layout.dtype)
+    return Layout(shape, (0,) * missing + layout.strides, layout.dtype)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -61,13 +61,15 @@ def sinks(problem: Problem) -> Arguments:
 
 
 def sequences(problem: Problem) -> Arguments:
-    unowned = problem.fills_unowned_rows and "cu_seqlens_q" in problem.operands
+    unowned = "out" in problem.allocated and "cu_seqlens_q" in problem.operands
     return {
         "queries.cu_seqlens": Address("cu_seqlens_q"),
         "queries.rows": problem.operands["q"].shape[1],
         "keys.cu_seqlens": Address("cu_seqlens_k"),
         "keys.rows": problem.key_rows,
+        "seqlens_q": Address("seqlens_q"),
         "seqlens_k": Address("seqlens_k"),
+        "top_left": int(problem.settings["top_left"]),
         "q_offsets": Address("q_offsets"),
         "poison": math.nan,
         "batch": problem.batch,
@@ -79,12 +81,14 @@ def reaches(problem: Problem) -> tuple[int, int]:
     """The window's sides. An unbounded one takes in every key, wherever the diagonal is."""
     left, right = problem.settings["window"]
     ends = (2 * MOST_OFFSET,) * 2 if problem.has("q_offsets") else (problem.key_rows, problem.operands["q"].shape[1])
+    ends = ends[::-1] if problem.settings["top_left"] else ends
     return ends[0] if left is None else least(left, ends[0]), ends[1] if right is None else least(right, ends[1])
 
 
 def window(problem: Problem) -> Arguments:
     left, right = reaches(problem)
-    return {"left": left, "right": right}
+    chunk = divisor(problem.settings["chunk"] or 1) | {"value": problem.settings["chunk"] or 0}
+    return {"left": left, "right": right, **nested("chunk", chunk)}
 
 
 def scalars(problem: Problem) -> Arguments:

@@ -19,6 +19,7 @@ from fmha_runtime.problem.sizes import ceil_div, least, most, round_up
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, nested
 from fmha_runtime.recipes.bounds import with_ordered_bounds
+from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
 from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
 
@@ -37,18 +38,21 @@ _COUNTER_BYTES = 16
 def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     main = attention_kernel(problem, "backward", card, catalog)
     spec = main.spec
-    first = ["backward_norm"] if spec.variant and main.has("workspace.extremes") else []
+    first = ["backward_norm"] if (spec.variant or spec.general) and main.has("workspace.extremes") else []
     later = [f"backward_{gradient}" for gradient in ("dv", "dq") if not _gives(main, gradient)]
     passes = [
         main if kind == "backward" else catalog.beside(main, replace(spec, kind=kind), problem.needs)
         for kind in (*first, "backward", *later)
     ]
-    prepare = catalog.beside(main, small_spec("backward_prepare", spec.arch, spec.dtype, spec.variant))
+    prepare = catalog.beside(
+        main, replace(spec, kind="backward_prepare", head_dim=128, value_dim=128, biased=spec.general)
+    )
 
     order = _Order.of(problem, main, card)
     workspace = _Workspace(problem, main, prepare.tile_q, order.shares, chains=1 << order.chain_bits)
     arguments = _inputs(problem) | common.aux(problem, main) | workspace.arguments()
-    arguments |= nested("order", vars(order))
+    general = General(problem, card, catalog)
+    arguments |= nested("order", vars(order)) | general.arguments
     steps = [Step(prepare, most(ceil_div(workspace.strips, prepare.threads // 32), 1), arguments)]
     for i, kernel in enumerate(passes):
         counter = Address("workspace", workspace.offsets["counters"] + 4 * i)
@@ -56,7 +60,7 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     if workspace.shares > 1:
         steps += _folds(workspace, catalog.beside(main, small_spec("backward_fold", spec.arch, spec.dtype)))
     recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes)
-    return with_ordered_bounds(recipe, problem, card, catalog)
+    return with_ordered_bounds(general.around(recipe), problem, card, catalog)
 
 
 @dataclass(frozen=True)
@@ -155,12 +159,13 @@ class _Workspace:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        operands, has_variant, sums = self.problem.operands, self.main.spec.variant is not None, _gives(self.main, "dq")
+        operands, spec, sums = self.problem.operands, self.main.spec, _gives(self.main, "dq")
+        is_custom = spec.variant is not None or spec.general
         return {
-            "extremes": 4 * has_variant,
-            "ledgers": self.chains * self.slots * LEDGER_BYTES * (sums or has_variant),
+            "extremes": 4 * is_custom,
+            "ledgers": self.chains * self.slots * LEDGER_BYTES * (sums or is_custom),
             "counters": _COUNTER_BYTES,
-            "statistics": self.plane_bytes * (4 if has_variant else 2),
+            "statistics": self.plane_bytes * (4 if is_custom else 2),
             "sink_terms": 4 * self.strips * ("sinks" in operands),
             "sums": self.chains * self.slots * SUMS_BYTES * sums,
             **{name: 2 * operands[name].size * self.shares * (self.shares > 1) for name in ("dk", "dv")},
@@ -216,8 +221,8 @@ def _inputs(problem: Problem) -> Arguments:
         **common.scalars(problem),
         **nested("dsinks", common.table(operands, "dsinks")),
         "exponent_scale": scale * math.log2(math.e),
-        "cap_scale": max(min(scale / (softcap or 1.0), 1e30), -1e30),
-        "has_junk": int(is_packed or "seqlens_k" in operands),
+        "cap_scale": max(min(scale / (softcap or 1.0), 1e30), -1e30),  # of packs before format 3
+        "has_junk": int(is_packed or problem.has("seqlens_q", "seqlens_k")),
     }
     for name in ("dq", "dk", "dv", "out", "dout"):
         arguments |= nested(name, common.vectors(operands, name))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.sizes import ceil_div, round_up
 from fmha_runtime.recipes.arguments import Arguments
 from fmha_runtime.recipes.kernels import small_spec
-from fmha_runtime.recipes.steps import Address, Argument, Recipe, Step
+from fmha_runtime.recipes.steps import Address, Recipe, Step
 
 
 def with_ordered_bounds(recipe: Recipe, problem: Problem, card: Card, catalog: Catalog) -> Recipe:
@@ -32,10 +30,5 @@ def with_ordered_bounds(recipe: Recipe, problem: Problem, card: Card, catalog: C
         "cleared": Address("workspace"),
         "cleared_words": ceil_div(recipe.zeroed_bytes, 4),
     }
-
-    def redirected(argument: Argument) -> Argument:
-        return copies.get(argument.operand, argument) if isinstance(argument, Address) else argument
-
     first = Step(catalog.find(small_spec("bounds", card.arch), card), 1, arguments)
-    later = [replace(step, arguments={n: redirected(a) for n, a in step.arguments.items()}) for step in recipe.steps]
-    return Recipe((first, *later), start + len(copies) * each)
+    return Recipe((first, *recipe.moved(copies).steps), start + len(copies) * each, fills=recipe.fills)

@@ -51,10 +51,10 @@ class Dealing:
     def of(cls, tiling: Tiling, card: Card) -> Dealing:
         problem, kernel = tiling.problem, tiling.kernel
         sms, (left, right) = card.sms // kernel.cluster, problem.settings["window"]
-        is_slanted = (left is None) != (right is None) or kernel.spec.variant is not None
+        is_slanted = (left is None) != (right is None) or kernel.spec.variant is not None or problem.has("mask")
         section_tiles = _section_tiles(tiling, sms, card.l2_bytes) if is_slanted else 1
         can_count = kernel.cluster == 1
-        is_uneven = is_slanted or problem.has("cu_seqlens_q") or has_key_lengths(problem)
+        is_uneven = is_slanted or problem.has("cu_seqlens_q", "seqlens_q") or has_key_lengths(problem)
         if problem.settings["batch_invariant"] and kernel.has(STRETCHES):
             counts = can_count and is_uneven and tiling.units > 2 * sms
             uncut = cls(least(sms, tiling.most_units), counts=counts, section_tiles=section_tiles)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog
-from fmha_runtime.packs.convention import CUT_BYTES
+from fmha_runtime.packs.convention import CUT_BYTES, WIDEST_TILE
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.rules import LIMIT
 from fmha_runtime.problem.sizes import ceil_div, least, most, round_up
@@ -21,9 +22,10 @@ from fmha_runtime.recipes.dealing import (
     Dealing,
     is_self_attention,
 )
+from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.inputs import inputs
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
-from fmha_runtime.recipes.steps import Address, Recipe, Step
+from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step
 from fmha_runtime.recipes.tiling import Tiling
 
 DECODE_ROWS = 64
@@ -31,37 +33,62 @@ DECODE_ROWS = 64
 
 ANY_LENGTH = (1 << 31) - 1
 _COUNTER_BYTES = 128
+_MINUS_INFINITY = 0xFF800000
 _COMBINE_BLOCKS = 8
 """For each SM: twice what it holds at once, since about half of the records of cuts go unused."""
 _EXCESSES = "partials.excesses"
-"""Stretches are joined with them. Otherwise only a variant makes scores so large that pieces need them."""
+"""Stretches are joined with them. Otherwise only a variant or a bias makes scores so large that pieces need them."""
 
 
 def forward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     if problem.operands["out"].is_empty:
         return Recipe(())
-    return with_ordered_bounds(_attention(problem, card, catalog), problem, card, catalog)
+    general = General(problem, card, catalog)
+    value_dim, slices = int(problem.operands["v"].shape[3]), []
+    if problem.values_in_keys or value_dim <= WIDEST_TILE:
+        slices.append(_attention(problem, card, catalog, general.arguments))
+    else:
+        for first in range(0, value_dim, WIDEST_TILE):
+            recipe = _attention(_sliced(problem, min(value_dim - first, WIDEST_TILE)), card, catalog, general.arguments)
+            slices.append(recipe.moved({name: Address(name, 2 * first) for name in ("v", "out")}))
+    recipe = general.around(replace(recipe := reduce(Recipe.then, slices), fills=recipe.fills + _unused_rows(problem)))
+    return with_ordered_bounds(recipe, problem, card, catalog)
 
 
-def _attention(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
+def _sliced(problem: Problem, columns: int) -> Problem:
+    """With fewer columns of values."""
+    narrower = {name: replace(x := problem.operands[name], shape=(*x.shape[:3], columns)) for name in ("v", "out")}
+    return replace(problem, operands={**problem.operands, **narrower})
+
+
+def _unused_rows(problem: Problem) -> tuple[Fill, ...]:
+    """No kernel visits the rows past `seqlens_q`. In results that are ours to allocate, they see no key."""
+    blanks = {"out": Fill(Address("out"), 0, item_bytes=2), "lse": Fill(Address("lse"), 0, _MINUS_INFINITY)}
+    names = problem.allocated if problem.has("seqlens_q") else ()
+    return tuple(replace(blanks[name], count=problem.operands[name].size) for name in names)
+
+
+def _attention(problem: Problem, card: Card, catalog: Catalog, general: Arguments) -> Recipe:
     def tiling(kind: str, longest: int) -> Tiling:
         return Tiling.best(problem, attention_kernel(problem, kind, card, catalog), 0, longest)
 
     longest, settings, is_latent = problem.max_len_q, problem.settings, problem.values_in_keys
     short = max(DECODE_ROWS // problem.group, int(not is_latent))
-    decodes = short and not settings["batch_invariant"] and settings["variant"] is None and card.arch == "sm_90a"
+    is_custom = settings["variant"] is not None or problem.is_general
+    decodes = short and not settings["batch_invariant"] and not is_custom and card.arch == "sm_90a"
+    make = partial(_recipe, card=card, catalog=catalog, general=general)
     is_widened = problem.operands["q"].dtype != problem.operands["k"].dtype
     has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None
     if has_decode_alone or (decodes and longest <= short):
-        return _recipe(tiling("decode", longest), card, catalog)
+        return make(tiling("decode", longest))
     prefill = _narrowed(tiling("forward", longest), catalog)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
     could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):
-        return _recipe(prefill, card, catalog)
+        return make(prefill)
     # A server's mixed batch: each kernel takes the sequences that suit it. They use the workspace in turn.
-    long = _recipe(Tiling.best(problem, prefill.kernel, short + 1, longest), card, catalog, (short + 1, ANY_LENGTH))
-    brief = _recipe(tiling("decode", short), card, catalog, lengths=(0, short), is_first=False)
+    long = make(Tiling.best(problem, prefill.kernel, short + 1, longest), lengths=(short + 1, ANY_LENGTH))
+    brief = make(tiling("decode", short), lengths=(0, short), is_first=False)
     return Recipe(long.steps + brief.steps, most(long.workspace_bytes, brief.workspace_bytes), long.zeroed_bytes)
 
 
@@ -75,7 +102,13 @@ def _narrowed(wide: Tiling, catalog: Catalog) -> Tiling:
 
 
 def _recipe(
-    tiling: Tiling, card: Card, catalog: Catalog, lengths: tuple[int, int] = (0, ANY_LENGTH), *, is_first: bool = True
+    tiling: Tiling,
+    card: Card,
+    catalog: Catalog,
+    general: Arguments,
+    lengths: tuple[int, int] = (0, ANY_LENGTH),
+    *,
+    is_first: bool = True,
 ) -> Recipe:
     """One attention launch, and `combine` after it if it splits keys. Only the first finds the counter cleared."""
     problem, dealing = tiling.problem, Dealing.of(tiling, card)
@@ -97,7 +130,7 @@ def _recipe(
         "first_carry": partials.first_carry,
     }
     results, workspace_bytes = _results(tiling, partials, dealing)
-    arguments = inputs(tiling) | results | nested("order", order)
+    arguments = inputs(tiling) | general | results | nested("order", order)
     attention = Step(tiling.kernel, dealing.blocks * tiling.kernel.cluster, arguments)
     if not partials.cuts:
         return Recipe((attention,), workspace_bytes if dealing.carries else 4 * counts, 4 * counts)
@@ -139,7 +172,8 @@ def _results(tiling: Tiling, partials: _Partials, dealing: Dealing) -> tuple[Arg
     value_dim = operands["out"].shape[3]
     lses = _COUNTER_BYTES + cuts * CUT_BYTES
     excesses = lses + 4 * partial_rows
-    has_excesses = dealing.carries or (tiling.kernel.spec.variant is not None and tiling.kernel.has(_EXCESSES))
+    may_be_huge = tiling.kernel.spec.variant is not None or tiling.problem.has("bias")
+    has_excesses = dealing.carries or (may_be_huge and tiling.kernel.has(_EXCESSES))
     is_used = dealing.carries or bool(cuts)
     values = round_up(excesses + 4 * partial_rows * has_excesses, 128)
     places = {"cuts": _COUNTER_BYTES, "lses": lses, "values": values}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fmha_runtime.dtypes import FP8
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog
@@ -9,7 +11,7 @@ from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.sizes import round_up
 
-SMALL_KINDS = ("bounds", "combine", "merge", "backward_prepare", "backward_fold")
+SMALL_KINDS = ("bounds", "mask", "bias", "combine", "merge", "backward_prepare", "backward_fold")
 """One kernel of each of these serves every head dim."""
 
 GUARD = "poison"
@@ -25,6 +27,8 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     head_dim, value_dim = (round_up(int(x.shape[3]), 64 if k.dtype == FP8 else 16) for x in (k, v))
     is_biased = settings["softcap"] is not None or problem.has("alibi_slopes") or settings["scale"] <= 0
     spec = Spec(kind, card.arch, q.dtype, k.dtype, head_dim, value_dim, is_biased, settings["variant"])
+    if problem.is_general:
+        spec = replace(spec, biased=True, general=True)
     is_exposed = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k") or k.dtype == FP8 or spec.variant
     wants = [GUARD] if is_exposed else []
     if settings.get("batch_invariant"):  # the same choice for every layout
@@ -32,5 +36,5 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     return catalog.find(spec, card, problem.needs, wants)
 
 
-def small_spec(kind: str, arch: str, dtype: str = "bfloat16", variant: str | None = None) -> Spec:
-    return Spec(kind, arch, dtype, dtype, 128, 128, variant=variant)
+def small_spec(kind: str, arch: str, dtype: str = "bfloat16") -> Spec:
+    return Spec(kind, arch, dtype, dtype, 128, 128)

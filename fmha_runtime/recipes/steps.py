@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fmha_runtime.packs.catalog import Catalog, UnfitKernel
 from fmha_runtime.packs.manifest import Kernel
 from fmha_runtime.problem.layout import Layout
+from fmha_runtime.problem.sizes import ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Tiles:
     layout: Layout
     box: Mapping[str, int] = field(default_factory=dict)
     """The axes along which copies move fewer elements than the manifest allows."""
+    offset: int = 0
 
 
 Argument = int | float | Address | Tiles
@@ -47,13 +49,52 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Fill:
+    """A memset of `count` items."""
+
+    address: Address
+    count: int
+    bits: int = 0
+    item_bytes: int = 4
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """Launches in order. They reach scratch memory as the operand `workspace`."""
+    """Fills, and then launches in order. They reach scratch memory as the operand `workspace`."""
 
     steps: tuple[Step, ...]
     workspace_bytes: int = 0
     zeroed_bytes: int = 0
     """How much of the workspace's start is cleared before the first launch."""
+    fills: tuple[Fill, ...] = ()
+
+    @property
+    def all_fills(self) -> tuple[Fill, ...]:
+        return (
+            (Fill(Address("workspace"), ceil_div(self.zeroed_bytes, 4)), *self.fills)
+            if self.zeroed_bytes
+            else self.fills
+        )
+
+    def moved(self, starts: Mapping[str, Address]) -> Recipe:
+        """With some operands starting elsewhere."""
+
+        def move(argument: Any) -> Any:
+            if not isinstance(argument, (Address, Tiles)) or argument.operand not in starts:
+                return argument
+            start = starts[argument.operand]
+            return replace(argument, operand=start.operand, offset=start.offset + argument.offset)
+
+        steps = (replace(step, arguments={n: move(a) for n, a in step.arguments.items()}) for step in self.steps)
+        return replace(self, steps=tuple(steps), fills=tuple(replace(x, address=move(x.address)) for x in self.fills))
+
+    def then(self, later: Recipe) -> Recipe:
+        """The later one's scratch memory follows this one's."""
+        start = round_up(self.workspace_bytes, 128)
+        rest = Recipe(later.steps, fills=later.all_fills).moved({"workspace": Address("workspace", start)})
+        return Recipe(
+            self.steps + rest.steps, start + later.workspace_bytes, self.zeroed_bytes, self.fills + rest.fills
+        )
 
 
 @dataclass(frozen=True)

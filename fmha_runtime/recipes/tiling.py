@@ -61,6 +61,8 @@ class Tiling:
             keys = self.problem.most_seen_keys
         elif left is not None:
             keys = least(keys, left + (self.longest if right is None else right + self.tokens))
+        if chunk := self.problem.settings["chunk"]:
+            keys = least(keys, chunk * (1 + ceil_div(self.tokens - 1, chunk)))
         return ceil_div(keys, self.kernel.tile_k)
 
     @property

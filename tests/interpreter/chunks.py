@@ -1,4 +1,4 @@
-"""Copies of 16 bytes a lane, which the scheduler lands once an mbarrier has been told to wait for them."""
+"""Copies of 16 bytes a lane, which land once their warp waits for them, or has told an mbarrier to."""
 
 import functools
 import math
@@ -11,16 +11,23 @@ from .shared import CHUNK, chunk_set
 
 
 @instruction(r"cp\.async\.cg\.shared\.global(?:\.L2::cache_hint)?(?:\.L2::128B)?")
-def _copy(warp, near, far, size, is_blank, policy=None):
-    shared, is_read = warp.block.shared, ~warp[is_blank]
+def _copy(warp, near, far, size, extent, policy=None):
+    """`extent` says whether the source is ignored, or how many of its bytes are read."""
+    shared, counts = warp.block.shared, warp[extent]
+    counts = CHUNK * ~counts if counts.dtype == bool else counts
+    is_read = counts > 0
     targets, sources = warp[near] + near.offset, warp[far][is_read] + far.offset
     require(warp.uniform(size) == CHUNK, "the size must be 16")
     require(math.gcd(CHUNK, *targets.tolist(), *sources.tolist()) == CHUNK, "an address is not a multiple of 16")
     shared.view(int(targets.min()), int(np.ptp(targets)) + CHUNK)  # checks the bounds
     chunks, data = (targets - shared.base) // CHUNK, np.zeros((len(targets), CHUNK), "u1")
     if len(sources):
-        memory = warp.block.global_memory().view(int(sources.min()), int(np.ptp(sources)) + CHUNK)
-        data[is_read] = memory.reshape(-1, CHUNK)[(sources - sources.min()) // CHUNK]
+        offsets, is_wanted = (
+            sources[:, None] - sources.min() + np.arange(CHUNK, dtype=sources.dtype),
+            np.arange(CHUNK) < counts[:, None],
+        )
+        offsets = offsets[is_wanted[is_read]]
+        data[is_wanted] = warp.block.global_memory().view(int(sources.min()), int(offsets.max()) + 1)[offsets]
     covered = chunk_set(chunks.tolist())
     shared.check(covered, "overwritten")
     shared.incoming |= covered
@@ -35,8 +42,15 @@ def _arrive_when_landed(warp, address):
     warp.block.launch.in_flight.append(functools.partial(_land, warp.block.shared, copies, barrier, len(warp.each)))
 
 
-def _land(shared, copies, barrier, lanes):
+@instruction(r"cp\.async\.wait_all")
+def _wait(warp):
+    copies, warp.chunk_copies = warp.chunk_copies, []
+    _land(warp.block.shared, copies)
+
+
+def _land(shared, copies, barrier=None, lanes=0):
     for chunks, data, covered in copies:
         shared.chunks[chunks] = data
         shared.incoming, shared.unfenced = shared.incoming & ~covered, shared.unfenced | covered
-    barrier.update(lanes, 0)
+    if barrier:
+        barrier.update(lanes, 0)

@@ -299,6 +299,9 @@ class Driver:
     def MemsetD32Async(self, address, word, count, stream):
         self._queue(stream, lambda: self.memory.view(int(address), 4 * count).view(np.uint32).fill(word))
 
+    def MemsetD16Async(self, address, half, count, stream):
+        self._queue(stream, lambda: self.memory.view(int(address), 2 * count).view(np.uint16).fill(half))
+
     def LibraryLoadData(self, image, *options) -> int:
         digest = hashlib.sha256(image).hexdigest()
         for pack in catalog.in_use().packs:

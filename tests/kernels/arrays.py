@@ -45,6 +45,39 @@ def _cache(lengths, capacity):
     return Rows((len(lengths), capacity), places, {"seqlens_k": np.int32(lengths)})
 
 
+def _partly_used(lengths, case, packed):
+    if packed:
+        room = _packed([length + case.unused for length in lengths], case.unowned, "q")
+        places = [slice(place.start, place.stop - case.unused) for place in room.places]
+    else:
+        room = _dense([max(lengths) + case.unused] * len(lengths))
+        places = [(i, slice(length)) for i, length in enumerate(lengths)]
+    return Rows(room.shape, places, room.arguments | {"seqlens_q": np.int32(lengths)})
+
+
+def numbers_at(rows):
+    """The index into an LSE of the queries at this index."""
+    if isinstance(rows, tuple):
+        return rows[0], slice(None), rows[1]
+    return (slice(None), rows) if isinstance(rows, slice) else rows
+
+
+def _by_score(array, case):
+    """With junk around it. `by_head` storage has its heads innermost, and `sliced` has padded rows."""
+    if array is None:
+        return None
+    junk = True if array.dtype == bool else case.junk
+    if case.storage == "by_head":
+        placed = allocate(array.transpose(0, 2, 3, 1).shape, array.dtype, junk).transpose(0, 3, 1, 2)
+    else:
+        keys = array.shape[3]
+        placed = allocate((*array.shape[:3], keys + (8 + -keys % 8) * (case.storage == "sliced")), array.dtype, junk)[
+            ..., :keys
+        ]
+    placed[...] = array
+    return placed
+
+
 def _paged(lengths, case):
     """Page 0 is all junk. The table is some columns of a wider one, and its unused entries are junk too."""
     counts = [-(-length // case.page_size) for length in lengths]
@@ -62,8 +95,12 @@ def _paged(lengths, case):
 def _rows(case, sequences):
     len_q, len_k = [len(each.q) for each in sequences], [len(each.k) for each in sequences]
     cached = case.page_size or case.capacity is not None
-    packed = case.packed or any(case.unowned) or len(set(len_q)) > 1 or (len(set(len_k)) > 1 and not cached)
-    queries = _packed(len_q, case.unowned, "q") if packed else _dense(len_q)
+    is_ragged = (len(set(len_q)) > 1 and case.unused is None) or (len(set(len_k)) > 1 and not cached)
+    packed = case.packed or any(case.unowned) or is_ragged
+    if case.unused is not None:
+        queries = _partly_used(len_q, case, packed)
+    else:
+        queries = _packed(len_q, case.unowned, "q") if packed else _dense(len_q)
     if cached:
         return queries, _paged(len_k, case) if case.page_size else _cache(len_k, case.capacity)
     return queries, _packed(len_k, case.unowned, "k") if packed else _dense(len_k)
@@ -84,7 +121,17 @@ def lay_out(case, sequences):
     k, v = _keys_and_values(case, keys, first)
     for sequence, rows, slots in zip(sequences, queries.places, keys.places, strict=True):
         q[rows], v[slots], k[slots] = sequence.q, sequence.v, sequence.k
-    plain_options = ("causal", "window", "scale", "softcap", "num_splits", "batch_invariant")
+    plain_options = (
+        "causal",
+        "window",
+        "scale",
+        "top_left",
+        "chunk",
+        "softcap",
+        "dropout",
+        "num_splits",
+        "batch_invariant",
+    )
     arguments = {
         "q": q,
         "k": k,
@@ -99,6 +146,9 @@ def lay_out(case, sequences):
         **queries.arguments,
         **keys.arguments,
         "q_offsets": np.int32([each.offset for each in sequences]) if case.offsets else None,
+        "bias": _by_score(first.bias, case),
+        "mask": _by_score(first.mask, case),
+        "dropout_seed": case.dropout_seed if case.dropout else None,
     }
     if case.splits_q:
         arguments["q"] = allocate((*q.shape[:-1], case.value_dim), q.dtype, storage="by_head")

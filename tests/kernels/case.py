@@ -1,12 +1,13 @@
 """A test case: the sizes, storage and options of one call, and random data for it."""
 
 import itertools
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import ml_dtypes
 import numpy as np
 
 from fmha_runtime.commands.reference import Reference
+from fmha_runtime.problem import dropout
 
 FP8 = "float8_e4m3fn"
 DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, FP8: ml_dtypes.float8_e4m3fn}
@@ -39,6 +40,14 @@ class Sequence:
     """`key_indices`."""
     descales: dict[str, np.ndarray]
     """For each fp8 operand, by its name: a factor for each KV head."""
+    index: int = 0
+    bias: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    """The whole batch's."""
+
+    def part_of(self, array):
+        own = array[min(self.index, len(array) - 1)]
+        return own[:, : len(self.q) if own.shape[1] > 1 else 1, : len(self.k) if own.shape[2] > 1 else 1]
 
     def real(self, name):
         """The numbers that an operand stands for."""
@@ -67,6 +76,15 @@ class Case:
     alibi: bool = False
     offsets: tuple[int, ...] | None = None
     """`q_offsets`, repeated over the sequences."""
+    top_left: bool = False
+    chunk: int | None = None
+    bias: str | None = None
+    mask: str | None = None
+    """The axes among "bhqk" along which each is not broadcast."""
+    bias_dtype: str | None = None
+    mask_kind: str = "random"
+    """Or `ranges`: each row sees one run of keys, or none."""
+    dropout: float = 0.0
     hints: tuple[int | None, int | None] | None = None
     """`max_seqlen_q` and `max_seqlen_k` in place of the true ones, where the lengths are on the device."""
     num_splits: int | None = None
@@ -77,6 +95,8 @@ class Case:
     capacity: int | None = None
     """Keys lie in a cache with so many slots a sequence, and `seqlens_k` says how many are used."""
     page_size: int | None = None
+    unused: int | None = None
+    """Each sequence's queries are followed by up to so many rows, and `seqlens_q` says how many are used."""
     unowned: tuple[int, int] = (0, 0)
     """Packed rows before the first sequence and after the last."""
     storage: str = "contiguous"
@@ -105,15 +125,54 @@ class Case:
     def head_sinks(self):
         return None if self.sinks is None else np.resize(np.float32(self.sinks), self.heads)
 
+    @property
+    def dropout_seed(self):
+        return np.random.default_rng(self.seed).integers(2**64, size=1, dtype=np.uint64)
+
     def reference(self, sequence, kind=Reference):
-        options = self.causal, self.window, self.scale, self.softcap, self.head_sinks, sequence.slopes, sequence.offset
-        return kind(*options) if sequence.picks is None else Sparse(*options, sequence.picks)
+        offset = 0 if self.top_left else sequence.offset
+        options = (
+            self.causal,
+            self.window,
+            self.scale,
+            self.softcap,
+            self.head_sinks,
+            sequence.slopes,
+            offset,
+            self.chunk,
+        )
+        arrays = {name: sequence.part_of(x) for name in ("bias", "mask") if (x := getattr(sequence, name)) is not None}
+        if self.dropout:
+            positions = range(len(sequence.q)), range(len(sequence.k))
+            words = dropout.words(int(self.dropout_seed[0]), sequence.index, self.heads, *positions)
+            arrays["gains"] = dropout.kept(self.dropout, *words) / (1 - self.dropout)
+        return kind(*options, **arrays) if sequence.picks is None else Sparse(*options, picks=sequence.picks)
 
     def sequences(self):
         rng = np.random.default_rng(self.seed)
         lengths = np.broadcast(np.atleast_1d(self.len_q), np.atleast_1d(self.len_k))
         offsets = itertools.cycle(self.offsets or [None])
-        return [self._sequence(rng, len_q, len_k, next(offsets)) for len_q, len_k in lengths]
+        sequences = [self._sequence(rng, len_q, len_k, next(offsets)) for len_q, len_k in lengths]
+        bias, mask = self._by_score(rng, len(sequences))
+        return [replace(sequence, index=i, bias=bias, mask=mask) for i, sequence in enumerate(sequences)]
+
+    def _by_score(self, rng, batch):
+        keys = self.capacity or np.max(self.len_k) + bool(self.page_size)
+        keys = keys + -keys % (self.page_size or 1)
+        extents = dict(zip("bhqk", (batch, self.heads, np.max(self.len_q) + (self.unused or 0), keys), strict=True))
+        bias_shape, mask_shape = (
+            [extents[x] if x in (axes or "") else 1 for x in "bhqk"] for axes in (self.bias, self.mask)
+        )
+        bias = mask = None
+        if self.bias is not None:
+            bias = (2 * rng.standard_normal(bias_shape)).astype(DTYPES.get(self.bias_dtype or self.dtype, np.float32))
+        if self.mask is not None and self.mask_kind == "random":
+            mask = rng.random(mask_shape) < 0.7
+        elif self.mask is not None:
+            first, end = (rng.integers(mask_shape[3] + 1, size=(*mask_shape[:2], 1, 1)) for _ in range(2))
+            positions = np.arange(mask_shape[3]) - np.arange(mask_shape[2])[:, None] // 2
+            mask = (positions >= first // 2) & (positions < end)
+        return bias, mask
 
     def _sequence(self, rng, len_q, len_k, offset):
         descales = {}

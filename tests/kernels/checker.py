@@ -8,7 +8,7 @@ import pytest
 
 import fmha_runtime as fmha
 from fmha_runtime.commands.reference import Precision, Reference, allowed_error
-from tests.kernels.arrays import allocate, lay_out
+from tests.kernels.arrays import allocate, lay_out, numbers_at
 from tests.kernels.case import FP8
 from tests.kernels.mirror import Mirror, same_bytes
 
@@ -68,7 +68,7 @@ def call(arguments):
 
 
 def split(out, lse, places):
-    return [Answer(out[rows], lse[:, rows] if out.ndim == 3 else lse[rows]) for rows in places]
+    return [Answer(out[rows], lse[numbers_at(rows)]) for rows in places]
 
 
 def run(case, sequences=None, **overrides):

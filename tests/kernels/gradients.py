@@ -7,7 +7,7 @@ import pytest
 
 import fmha_runtime as fmha
 from fmha_runtime.commands.reference import Reference, allowed_error, round_to, ulp
-from tests.kernels.arrays import _rows, allocate, lay_out
+from tests.kernels.arrays import _rows, allocate, lay_out, numbers_at
 from tests.kernels.case import DTYPES
 from tests.kernels.checker import ROWS_PER_VERDICT
 from tests.kernels.mirror import Mirror, same_bytes
@@ -41,7 +41,7 @@ class Problem:
         references, incoming = [], []
         for sequence, rows, kind in zip(sequences, queries, kinds or [Reference] * len(sequences), strict=True):
             references.append(case.reference(sequence, kind))
-            numbers = (slice(None), rows) if out.ndim == 3 else rows
+            numbers = numbers_at(rows)
             exact, lse[numbers] = references[-1].attend(sequence.q, sequence.k, sequence.v)
             out[rows] = exact.astype(out.dtype)
             dout = arguments["dout"][rows] = rng.standard_normal(exact.shape).astype(out.dtype)
@@ -60,6 +60,8 @@ class Problem:
         }
         if arguments["sinks"] is not None:
             written["dsinks"] = allocate(arguments["sinks"].shape, arguments["sinks"].dtype)
+        if arguments["bias"] is not None and not self.case.softcap:
+            written["dbias"] = allocate(arguments["bias"].shape, arguments["bias"].dtype)
         placed = mirror.place_all({name: value for name, value in arguments.items() if name not in ("out", "lse")})
         for name in ("out", "lse"):
             placed[name] = mirror.place(array, name) if isinstance(array := arguments[name], np.ndarray) else array
@@ -74,12 +76,17 @@ class Problem:
         case, dtype = self.case, self.case.dtype
         unowned = {name: gradients[name].astype(np.float32) for name in GRADIENTS[:3]}
         dsinks = np.zeros((3, case.heads))
+        dbias = np.zeros((3, *gradients["dbias"].shape)) if "dbias" in gradients else None
         for index, (sequence, reference) in enumerate(zip(self.sequences, self.references, strict=True)):
             dout, dlse = self.incoming[index]
             operands = dout, sequence.q, sequence.k, sequence.v, dlse
             exact, plain = (reference.gradients(*operands, dtype=each) for each in ("float64", plain_dtype or dtype))
             slack = _slack(reference, sequence, dout, dtype) if with_slack else [0 * each for each in exact]
             dsinks += exact[3], plain[3], slack[3]
+            if dbias is not None:
+                for total, each in zip(dbias, (exact, plain, slack), strict=True):
+                    own = sequence.part_of(total)
+                    own += each[4].sum(tuple(i for i in range(3) if own.shape[i] == 1), keepdims=True)
             places = self.queries[index], self.keys[index], self.keys[index]
             for name, place, *bounds in zip(GRADIENTS, places, exact, plain, slack, strict=False):
                 _compare(unowned[name][place], *bounds, dtype, f"{name} of sequence {index} of {case}")
@@ -88,6 +95,8 @@ class Problem:
             assert not rest.any(), f"{name} of {case} is not zero outside the sequences"
         if "dsinks" in gradients:
             _compare(gradients["dsinks"].astype(np.float32), *dsinks, dtype, f"dsinks of {case}")
+        if dbias is not None:
+            _compare(gradients["dbias"].astype(np.float32), *dbias, dtype, f"dbias of {case}")
 
     def check(self, **overrides):
         gradients = self.run(**overrides)
@@ -107,11 +116,11 @@ def _slack(reference, sequence, dout, dtype):
     """How far each gradient moves if rounding `out` moves each row's dO . O as far as it can."""
     q, k, v = (x.astype(np.float64) for x in (sequence.q, sequence.k, sequence.v))
     drift = (np.abs(dout.astype(np.float64)) * ulp(reference.attend(q, k, v)[0], dtype) / 2).sum(-1)
-    dq, _, _, dsinks = reference.gradients(np.zeros(dout.shape), q, k, v, drift.T)
+    dq, _, _, dsinks, dbias = reference.gradients(np.zeros(dout.shape), q, k, v, drift.T)
     scale = q.shape[2] ** -0.5 if reference.scale is None else abs(reference.scale)
     pulls = np.broadcast_to((scale * drift * np.abs(q).max(-1))[..., None], dout.shape)
     dk = reference.gradients(pulls, q, k, v)[2][..., :1]
-    return np.abs(dq), dk, 0 * v, np.abs(dsinks)
+    return np.abs(dq), dk, 0 * v, np.abs(dsinks), np.abs(dbias)
 
 
 def _compare(found, exact, plain, slack, dtype, where):

@@ -48,8 +48,7 @@ class PassArguments:
     shape: Shape
     scoring: Scoring
     exponent_scale: Float32
-    cap_scale: Float32
-    """`scale` times log2(e), and over the softcap."""
+    """`scale` times log2(e)."""
     order: Order
     dsinks: Table
     has_junk: Int32

@@ -14,19 +14,31 @@ from cutlass import Boolean, Float32, Int32
 
 from build_kernels.attention.backward.arguments import Order, Shape
 from build_kernels.attention.backward.workspace import BASE, Entry, Ledger
-from build_kernels.attention.masks import Window
+from build_kernels.attention.masks import View, Window
 from build_kernels.attention.sequences import Walk
 from build_kernels.attention.tickets import in_sections
 from build_kernels.device.memory import Record, fetch_add, load
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.queue import Queue
 from build_kernels.device.threads import WARP, across, any_lane, from_lane, lane_index, uniform
-from build_kernels.device.tracing import Value, Variable, ceil_div, either, loop, maximum, minimum, repeat, when, where
+from build_kernels.device.tracing import (
+    Registers,
+    Value,
+    Variable,
+    ceil_div,
+    either,
+    loop,
+    maximum,
+    minimum,
+    repeat,
+    when,
+    where,
+)
 
 
-def tiles_in_view(window: Window, diagonal: Int32, rows: Int32, length: Int32, tile: Value) -> tuple[Int32, Int32]:
-    """The first tile of the other side that `rows` rows from `diagonal` on meet, and one past the last."""
-    first, end = maximum(window.first(diagonal), 0), window.end(diagonal + rows - 1, length)
+def tiles_in(view: View, rows: Int32, tile: Value) -> tuple[Int32, Int32]:
+    """The first tile of the other side that so many `rows` have in view, and one past the last."""
+    first, end = maximum(view[0], 0), view[1]
     return first // tile, where((rows > 0) & (first < end), ceil_div(end, tile), 0)
 
 
@@ -40,7 +52,11 @@ class Geometry:
 
     def window(self, window: Window) -> Window:
         """What a held row meets of the passing side."""
-        return Window(window.right, window.left) if self.holds_keys else window
+        return replace(window, left=window.right, right=window.left) if self.holds_keys else window
+
+    def origin(self, work: Work) -> Value:
+        """The passing position at which the first chunk starts."""
+        return work.diagonal - work.position if self.holds_keys else 0
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
 
 
 class Scheduler:
-    def __init__(self, shape: Shape, order: Order, geometry: Geometry, *, ranged: bool) -> None:
+    def __init__(self, shape: Shape, order: Order, geometry: Geometry, *, ranged: Value) -> None:
         self._shape, self._order, self._geometry, self._ranged = shape, order, geometry, ranged
         self._heads = shape.kv_heads * order.shares if geometry.holds_keys else shape.heads
 
@@ -143,7 +159,7 @@ class Scheduler:
         queue.close(cursor)
 
     def _rows(self, entry: Entry) -> Int32:
-        return entry.key_rows if self._geometry.holds_keys else entry.queries.length
+        return entry.key_rows if self._geometry.holds_keys else entry.query_rows
 
     def _tiles(self, entry: Entry) -> Int32:
         return ceil_div(self._rows(entry), self._geometry.held)
@@ -184,15 +200,19 @@ class Scheduler:
             head_slots=head_slots,
             blank=shape.batch.blank(entry),
         )
-        window = geometry.window(shape.window)
-        first, end = tiles_in_view(window, work.diagonal, work.used, work.length, geometry.passing)
-        first, end = self._narrowed(work, first, end)
+        view = geometry.window(shape.window).of_any(work.diagonal, work.used, work.length, geometry.origin(work))
+        first, end = self._narrowed(work, *tiles_in(view, work.used, geometry.passing))
         return replace(work, count=maximum(end - first, 0) * heads, start=(end - 1) * geometry.passing)
 
     def _narrowed(self, work: Work, first: Int32, end: Int32) -> tuple[Int32, Int32]:
-        """Drops the passing tiles at both ends that, as the ledgers show, a variant's `key_range` hides."""
-        if not self._ranged:
-            return first, end
+        """Drops the passing tiles at both ends that, as the ledgers show, a mask or a variant's `key_range` hides."""
+        tiles = Registers(2, Int32)
+        tiles.assign([first, end])
+        with when(self._ranged):
+            tiles.assign(self._expected(work, first, end))
+        return tiles[0], tiles[1]
+
+    def _expected(self, work: Work, first: Int32, end: Int32) -> tuple[Int32, Int32]:
         workspace, geometry = self._shape.workspace, self._geometry
         lowest, highest = Variable(end), Variable(first)
 

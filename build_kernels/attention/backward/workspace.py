@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, Int64
 
+from build_kernels.attention.changes import Custom
 from build_kernels.attention.sequences import Sequence, Sequences, Side, Span
-from build_kernels.attention.variants import Custom
 from build_kernels.device.memory import Record, element, load
 from build_kernels.device.tracing import Pointer, Value, Variable, ceil_div, clamp, maximum, repeat, when, where
 from fmha_runtime.packs.convention import LEDGER_BYTES
@@ -34,26 +34,17 @@ OFFSET = Statistic(0, -math.inf)
 DELTA = Statistic(1, 0.0)
 """dO . O - dLSE"""
 FIRST, END = Statistic(2, 0), Statistic(3, 0)
-"""A variant's `key_range`, unless it has a `score` too: there is no room for five."""
+"""A variant's `key_range`, unless there are bases too."""
 BASE = Statistic(2, 0.0)
-"""Comes off a variant's score before anything else. It is the LSE of an extreme row, and zero for the others."""
+"""Comes off a score that may be extreme. It is the LSE of an extreme row, and zero for the others."""
 
 EXTREME = 2.0**10
 """A larger LSE, such as a bias of -1e9 gives, has too few bits left for the row's sum. A pass adds that up again."""
 
 
-def has_ranges(custom: Custom | None) -> bool:
-    return custom is not None and custom.defines("first")
-
-
-def has_bases(custom: Custom | None) -> bool:
-    return custom is not None and custom.defines("score")
-
-
-def statistics_of(custom: Custom | None) -> tuple[Statistic, ...]:
-    if has_bases(custom):
-        return OFFSET, DELTA, BASE
-    return (OFFSET, DELTA, FIRST, END) if has_ranges(custom) else (OFFSET, DELTA)
+def statistics_of(custom: Custom) -> tuple[Statistic, ...]:
+    """Those that every step reads."""
+    return (OFFSET, DELTA, FIRST, END) if custom.defines("first") and not custom.has_extremes else (OFFSET, DELTA)
 
 
 @dataclass(frozen=True)
@@ -61,8 +52,9 @@ class Entry(Sequence):
     """A sequence, or a stretch of packed rows that none owns. All its rows get a gradient, if only of zero."""
 
     number: Int32
+    query_rows: Int32
     key_rows: Int32
-    """Its keys, and the unused rows of its cache."""
+    """Used or not."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +64,9 @@ class Batch(Sequences):
             rows = side.span(number, self.batch)
             return Span(rows.batch, rows.start, where((number < self.batch) | (side.cu_seqlens != 0), rows.length, 0))
 
-        room = span(self.keys)
-        return Entry(**vars(self.within(number, span(self.queries), room)), number=number, key_rows=room.length)
+        queries, keys = span(self.queries), span(self.keys)
+        sequence = self.within(number, queries, keys)
+        return Entry(**vars(sequence), number=number, query_rows=queries.length, key_rows=keys.length)
 
     def first_tile(self, entry: Entry, tile: Value) -> Int32:
         """Where its queries' tiles start among all. A packed entry may end in an unused one."""
@@ -126,18 +119,18 @@ class Workspace:
     sink_terms: Pointer
     """For each head, one for each strip."""
     ledgers: Pointer
-    """Null unless blocks add up dQ, or there is a variant."""
+    """Null unless blocks add up dQ, or the kernel is custom."""
     sums: Pointer
     tiles: Int32
     """Of queries, for each head."""
     tile_q: Int32
     tile_k: Int32
     extremes: Pointer
-    """With a variant: a word that starts as zero, and that `prepare` sets if any row is extreme."""
+    """For a custom kernel: a word that starts as zero, and that `prepare` sets if any row is extreme."""
 
     def slots(self, batch: Batch, entry: Entry, heads: Int32) -> tuple[Int32, Int32]:
         """An entry's first slot, and how many each of its heads has."""
-        return batch.first_tile(entry, self.tile_q) * heads, ceil_div(entry.queries.length, self.tile_q)
+        return batch.first_tile(entry, self.tile_q) * heads, ceil_div(entry.query_rows, self.tile_q)
 
     def in_chain(self, slot: Int32, chain: Int32, heads: Int32) -> Int32:
         """Each further chain of additions has a copy of all the sums, and of all the ledgers' counts."""
