@@ -1,4 +1,7 @@
-"""FlashAttention-3's functions, with its argument order, defaults and results."""
+"""FlashAttention-3's functions, with its argument order, defaults and results.
+
+`pack_gqa`, `sm_margin` and `scheduler_metadata` only steer its planner, and ours has no use for them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from torch import Tensor
 from fmha_runtime.api.merge import merge_states
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch.kv_cache import Append, Cache, attend_to_cache
-from fmha_runtime.torch.lenient import attend, host_number, padded, refuse, translated
+from fmha_runtime.torch.lenient import attend, host_number, padded, translated
 
 __all__ = [
     "flash_attn_combine",
@@ -19,6 +22,7 @@ __all__ = [
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
 ]
 
 
@@ -42,12 +46,16 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Dense attention. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
     options = translated(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, num_splits=num_splits
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
     )
     options |= _descales(q, k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return attend(q, k, v, **options, deterministic=bool(deterministic), return_lse=bool(return_attn_probs))
+    return attend(q, k, v, qv=qv, **options, deterministic=bool(deterministic), return_lse=bool(return_attn_probs))
 
 
 def flash_attn_varlen_func(
@@ -76,14 +84,18 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over packed sequences. Returns `out`, or `(out, lse)` with `return_attn_probs`."""
-    refuse(seqused_q=seqused_q, qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
     options = translated(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, num_splits=num_splits
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
     )
-    options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_k=seqused_k)
+    options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_q=seqused_q, seqlens_k=seqused_k)
     options.update(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     options |= _descales(q, k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return attend(q, k, v, **options, deterministic=bool(deterministic), return_lse=bool(return_attn_probs))
+    return attend(q, k, v, qv=qv, **options, deterministic=bool(deterministic), return_lse=bool(return_attn_probs))
 
 
 def flash_attn_qkvpacked_func(
@@ -102,7 +114,6 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is (batch, seq, 3, heads, dim), or (batch, seq, heads + 2 * kv_heads, dim) with `num_heads_q`."""
-    refuse(attention_chunk=attention_chunk, sm_margin=sm_margin)
     if qkv.ndim == 5 and qkv.shape[2] == 3:
         q, k, v = qkv.unbind(2)
     elif qkv.ndim == 4 and num_heads_q and (rest := qkv.shape[2] - num_heads_q) > 0 and rest % 2 == 0:
@@ -113,7 +124,12 @@ def flash_attn_qkvpacked_func(
             "need (batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)"
         )
     options = translated(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, num_splits=1
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        attention_chunk=attention_chunk,
+        num_splits=1,
     )
     options |= _descales(q, k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     return attend(q, k, v, **options, deterministic=bool(deterministic), return_lse=bool(return_attn_probs))
@@ -155,8 +171,6 @@ def flash_attn_with_kvcache(
 
     With `return_softmax_lse` it returns `(out, lse, None, None)`; FlashAttention-3's last two are its scratch memory.
     """
-    refuse(qv=qv, attention_chunk=attention_chunk, pack_gqa=pack_gqa, sm_margin=sm_margin)
-    refuse(scheduler_metadata=scheduler_metadata)
     cache = Cache(
         k=k_cache, v=v_cache, seqlens=cache_seqlens, batch_idx=cache_batch_idx, leftpad=cache_leftpad, table=page_table
     )
@@ -170,13 +184,33 @@ def flash_attn_with_kvcache(
         rotary_seqlens=rotary_seqlens,
     )
     options = translated(
-        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, num_splits=num_splits
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
     )
     options |= _descales(q, k_cache, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     if cu_seqlens_q is not None:
         options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=host_number("max_seqlen_q", max_seqlen_q))
-    results = attend_to_cache(q, cache, new, **options, return_lse=bool(return_softmax_lse))
+    results = attend_to_cache(q, cache, new, qv=qv, **options, return_lse=bool(return_softmax_lse))
     return (*results, None, None) if return_softmax_lse else results
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *others: Any,
+    **options: Any,
+) -> Tensor:
+    """A placeholder. Our kernels share their work out as they run, so there is nothing to prepare."""
+    return cache_seqlens.new_zeros(1)
 
 
 def flash_attn_combine(

@@ -43,15 +43,24 @@ Settings = tuple[tuple[str, Any], ...]
 _OPTIONS, _OF_BACKWARD = options_of(Pass.FORWARD), options_of(Pass.BACKWARD)
 _ARRAYS = {name for name, option in _OPTIONS.items() if option.form is Form.INPUT}
 _SETTINGS = {name for name, option in _OPTIONS.items() if option.form in (Form.SETTING, Form.SIZE)}
+_WANTS_DBIAS = "return_dbias"
+"""Among what is kept for the backward pass, only its name counts."""
 _BY_SEQUENCE = {option.name for option in OPTIONS if option.is_by_sequence}
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, deterministic: bool = False, **options: Any) -> Any:
-    """`fmha_runtime.attention`, with gradients from `out` and `lse` to `q`, `k`, `v` and `sinks`.
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, dropout_key: Any = None, deterministic: bool = False, **options: Any
+) -> Any:
+    """`fmha_runtime.attention`, with gradients from `out` and `lse` to `q`, `k`, `v`, `sinks` and `bias`.
 
+    `dropout_key`, a key of `jax.random`, gives the `dropout_seed`.
     With `deterministic`, the gradients have the same bits on every run. XLA owns memory and streams, so there is no
     `out`, `lse`, `workspace` or `stream`.
     """
+    if dropout_key is not None:
+        options["dropout_seed"] = jax.random.bits(dropout_key, (2,), jnp.uint32)
+    elif options.get("dropout") and options.get("dropout_seed") is None:
+        raise ArgumentError("dropout was given without dropout_key, a key of jax.random")
     return_lse = options.pop("return_lse", False)
     options |= {"q": q, "k": k, "v": v, **spread(options.pop("aux", ()))}
     arrays: Arrays = {}
@@ -106,21 +115,22 @@ def _differentiable(settings: Settings, arrays: Arrays) -> tuple[jax.Array, jax.
 def _remember(settings: Settings, primals: Arrays) -> tuple[tuple[jax.Array, jax.Array], Arrays]:
     for name, primal in primals.items():
         if primal.perturbed and name not in DIFFERENTIABLE and jnp.issubdtype(primal.value.dtype, jnp.floating):
-            raise ArgumentError(f"{name} needs a gradient, and only q, k, v and sinks get one; use stop_gradient")
+            raise ArgumentError(f"{name} needs a gradient, and only q, k, v, sinks and bias get one; use stop_gradient")
     arrays = {name: primal.value for name, primal in primals.items()}
     results = _FORWARD.call(settings, arrays)
-    return (results["out"], results["lse"]), arrays | results
+    wishes = {_WANTS_DBIAS: None} if "bias" in primals and primals["bias"].perturbed else {}
+    return (results["out"], results["lse"]), arrays | results | wishes
 
 
 def _differentiate(settings: Settings, kept: Arrays, cotangents: tuple[Any, Any]) -> tuple[Arrays]:
     if obstacles := kept.keys() & WITHOUT_BACKWARD:
         raise ArgumentError(f"a call with {min(obstacles)} has no backward pass")
     dout, dlse = cotangents
-    arrays = {name: array for name, array in kept.items() if name in _OF_BACKWARD}
+    arrays = {name: array for name, array in kept.items() if name in _OF_BACKWARD and name != _WANTS_DBIAS}
     arrays["dout"] = jnp.zeros_like(kept["out"]) if isinstance(dout, SymbolicZero) else dout
     if not isinstance(dlse, SymbolicZero):
         arrays["dlse"] = dlse
-    gradients = _BACKWARD.call(settings, arrays)
+    gradients = _BACKWARD.call((*settings, (_WANTS_DBIAS, _WANTS_DBIAS in kept)), arrays)
     return ({name: gradients.get(f"d{name}") for name in kept if name in _ARRAYS},)
 
 
@@ -132,7 +142,7 @@ class _Pass:
     """The forward or the backward pass, as a function from named arrays to named arrays."""
 
     plan: Callable[..., Plan]
-    results: Callable[[Arrays], Arrays]
+    results: Callable[[Arrays, Mapping[str, Any]], Arrays]
     """Their shapes and dtypes."""
     options: Mapping[str, Option]
     shared: tuple[str, ...]
@@ -161,7 +171,7 @@ class _Pass:
 
         # Planning while tracing refuses bad arguments at once, with an error of their own type.
         scratch = plan(jax.local_devices()[0].local_hardware_id or 0).workspace_bytes
-        shapes = self.results(arrays) | {"workspace": jax.ShapeDtypeStruct((max(scratch, 16),), jnp.uint8)}
+        shapes = self.results(arrays, options) | {"workspace": jax.ShapeDtypeStruct((max(scratch, 16),), jnp.uint8)}
         results = buffer_callback(run, shapes, command_buffer_compatible=True)(arrays)
         del results["workspace"]
         return _varying_like(results, arrays)
@@ -198,7 +208,7 @@ def _locate(buffers: Mapping[str, Any]) -> tuple[int, dict[str, int]]:
     return gpu, {name: dlpack.unpack(capsule)[0].data for name, capsule in capsules.items()}
 
 
-def _outputs(arrays: Arrays) -> Arrays:
+def _outputs(arrays: Arrays, options: Mapping[str, Any]) -> Arrays:
     q = arrays["q"]
     *batch, tokens, heads, _ = q.shape
     dtype = jnp.bfloat16 if q.dtype.itemsize == 1 else q.dtype
@@ -208,8 +218,9 @@ def _outputs(arrays: Arrays) -> Arrays:
     }
 
 
-def _gradients(arrays: Arrays) -> Arrays:
-    return {f"d{name}": jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items() if name in DIFFERENTIABLE}
+def _gradients(arrays: Arrays, options: Mapping[str, Any]) -> Arrays:
+    names = (name for name in DIFFERENTIABLE if name in arrays and (name != "bias" or options[_WANTS_DBIAS]))
+    return {f"d{name}": jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in names}
 
 
 _FORWARD = _Pass(partial(forward.plan, return_lse=True), _outputs, _OPTIONS, ("alibi_slopes", "sinks"))

@@ -42,7 +42,13 @@ class Matrix:
         (rows, row_stride), (columns, column_stride) = reversed(sides) if held.holds_keys else sides
 
         def step(start: Pointer, index: Int32, stride: Int64) -> Pointer:
-            return ptx("{ .reg .b64 far; mul.wide.u32 far, $1, $2; add.u64 $0, far, $3; }", index, Int32(stride), start, out=Int64)
+            return ptx(
+                "{ .reg .b64 far; mul.wide.u32 far, $1, $2; add.u64 $0, far, $3; }",
+                index,
+                Int32(stride),
+                start,
+                out=Int64,
+            )
 
         heads = (self.rows.at(patch.sequence, Int32(0), head) for head in patch.heads)
         starts = [step(start, minimum(row, rows - 1), row_stride) for start, row in zip(heads, patch.rows, strict=True)]

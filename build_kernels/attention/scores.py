@@ -16,7 +16,7 @@ from build_kernels.attention.softmax import Scores
 from build_kernels.device.arithmetic import absolute, fma, reciprocal, tanh
 from build_kernels.device.fragments import Columns, Rows
 from build_kernels.device.memory import Table
-from build_kernels.device.tracing import Registers, Value, clamp, afresh, either, when
+from build_kernels.device.tracing import Registers, Value, afresh, clamp, either, when
 
 Function = Callable[..., Value]
 """Takes a row, an index in that row, and the values that tiles have there."""

@@ -41,14 +41,23 @@ class Operation:
 
         return cls(name, "q", names(Form.INPUT, Form.OUTPUT), names(Form.SETTING), names(Form.SIZE), prepare)
 
-    def by_head(self, *names: str) -> Operation:
-        """With these torch tensors as (batch, heads, seq, dim), which spares an adapter their views in every call."""
+    def by_head(self, *names: str, **models: str) -> Operation:
+        """With these torch tensors as (batch, heads, seq, dim), which spares an adapter their views in every call.
+
+        Each result in `models` is allocated with its heads outside its rows if its model has them so.
+        """
 
         def swapped(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
             return {name: layout.swapped(1, 2) if name in names else layout for name, layout in layouts.items()}
 
         def prepare(arrays: Mapping[str, Layout], settings: Mapping[str, Any], card: Card) -> Job:
-            job = self.prepare(swapped(arrays), settings, card)
+            layouts = swapped(arrays)
+            for result, model in models.items():
+                (batch, rows, heads, dim), strides = layouts[model].shape, layouts[model].strides
+                if 0 < strides[1] < strides[2]:
+                    shape = batch, heads, rows, layouts["v"].shape[3] if result == "out" else dim
+                    layouts[result] = Layout.of(shape, layouts[model].dtype).swapped(1, 2)
+            job = self.prepare(layouts, settings, card)
             return replace(job, results=swapped(job.results))
 
         return replace(self, prepare=prepare)

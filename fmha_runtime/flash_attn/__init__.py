@@ -9,8 +9,10 @@ from torch import Tensor
 
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.flash_attn import alibi
+from fmha_runtime.flash_attn.weights import signed_weights
 from fmha_runtime.torch.kv_cache import Append, Cache, attend_to_cache, paged_lengths
-from fmha_runtime.torch.lenient import attend, refuse, translated
+from fmha_runtime.torch.lenient import attend, translated
+from fmha_runtime.torch.routes import draw_seed
 
 __all__ = [
     "flash_attn_func",
@@ -36,17 +38,20 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Dense attention. Returns `out`, or with `return_attn_probs` also the LSE and an empty dropout mask."""
-    refuse(dropout_p=dropout_p)
-    options = translated(softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap)
+    """Dense attention. Returns `out`, or with `return_attn_probs` also the LSE and `signed_weights`."""
+    options = translated(
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, dropout_p=dropout_p
+    )
     if alibi_slopes is not None:
         options["alibi_slopes"] = alibi_slopes
     if not return_attn_probs:
         return attend(q, k, v, **options, deterministic=bool(deterministic))
+    if "dropout" in options:
+        options["dropout_seed"] = draw_seed(q.device)
     out, lse = attend(q, k, v, **options, deterministic=bool(deterministic), return_lse=True)
     if alibi.is_shifted(options, k.shape[1]):
         lse = alibi.shifted_dense(lse, alibi_slopes, k.shape[1])
-    return out, lse, q.new_empty(0)
+    return out, lse, signed_weights(q, k, options)
 
 
 def flash_attn_varlen_func(
@@ -68,8 +73,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention over packed sequences. With `block_table`, `k` and `v` are pages, and there is no backward pass."""
-    refuse(dropout_p=dropout_p)
-    options = translated(softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap)
+    options = translated(
+        softmax_scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap, dropout_p=dropout_p
+    )
     if alibi_slopes is not None:
         options["alibi_slopes"] = alibi_slopes
     options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
@@ -80,10 +86,12 @@ def flash_attn_varlen_func(
         options.update(page_table=block_table, seqlens_k=paged_lengths(q, cache, cu_seqlens_q, cu_seqlens_k))
     if not return_attn_probs:
         return attend(q, k, v, **options, deterministic=bool(deterministic))
+    if "dropout" in options:
+        options["dropout_seed"] = draw_seed(q.device)
     out, lse = attend(q, k, v, **options, deterministic=bool(deterministic), return_lse=True)
     if alibi.is_shifted(options, max_seqlen_k):
         lse = alibi.shifted_packed(lse, alibi_slopes, cu_seqlens_q, cu_seqlens_k)
-    return out, lse, q.new_empty(0)
+    return out, lse, signed_weights(q, k, options)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Any:

@@ -30,7 +30,13 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: tuple[Axes, Arguments, bool]
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        call: tuple[Axes, Arguments, bool],
     ) -> Any:
         ctx.axes, arguments, deterministic = call
         results = passes.run_forward(arguments, ctx.axes)
@@ -39,12 +45,12 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        axes, arguments = ctx.axes, passes.recall(ctx, dout, dlse)
+        axes, arguments = ctx.axes, passes.recall(ctx, dout, dlse, wants_dbias=ctx.needs_input_grad[4])
         if not (is_grad_enabled() or is_traced(dout, dout, dout)):
             return *passes.run_backward(arguments, axes), None
         arguments |= zip("qkv", axes.by_token([arguments[name] for name in "qkv"]), strict=True)
-        *gradients, dsinks = operators.run_backward(arguments)
-        return *axes.by_token(gradients), dsinks, None
+        *gradients, dsinks, dbias = operators.run_backward(arguments)
+        return *axes.by_token(gradients), dsinks, dbias, None
 
 
 record = super(torch.autograd.Function, EagerAttention).apply

@@ -7,23 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
 from fmha_runtime.problem.rules import flag, integer, real
-from fmha_runtime.torch import attention
+from fmha_runtime.torch.eager import is_traced
+from fmha_runtime.torch.routes import attention
 
-_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_k", "page_table")
-
-
-def refuse(**options: Any) -> None:
-    """For the options that have no counterpart here. Each must be off: None or 0."""
-    for name, value in options.items():
-        if value is not None and (isinstance(value, (bool, Tensor)) or value != 0):
-            raise ArgumentError(f"{name} was given, and fmha-aot does not have that option; leave it at its default")
+_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "page_table")
 
 
 def translated(
-    *, softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, num_splits: Any = None
+    *,
+    softmax_scale: Any,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    num_splits: Any = None,
+    dropout_p: Any = 0,
+    attention_chunk: Any = 0,
 ) -> dict[str, Any]:
     """The options of `attention` that these set, as Python values. Those that are off are left out."""
     options: dict[str, Any] = {}
@@ -38,6 +40,10 @@ def translated(
         options["softcap"] = softcap
     if num_splits is not None and (num_splits := _integer("num_splits", num_splits)) > 0:
         options["num_splits"] = num_splits
+    if dropout_p is not None and (dropout_p := _real("dropout_p", dropout_p)):
+        options["dropout"] = dropout_p
+    if attention_chunk is not None and (attention_chunk := _integer("attention_chunk", attention_chunk)) > 0:
+        options["chunk"] = attention_chunk
     return options
 
 
@@ -77,7 +83,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return trimmed(attention(**adapted(q, k, v, **options)), v.shape[-1])
 
 
-def adapted(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Any]:
+def adapted(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None = None, **options: Any) -> dict[str, Any]:
     """The arguments of `attention`. Its results have to be `trimmed`."""
     for name in ("max_seqlen_q", "max_seqlen_k"):
         if options.get(name) is not None:
@@ -86,6 +92,8 @@ def adapted(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Any]:
         indices = options.get(name)
         if indices is not None and isinstance(indices, Tensor) and indices.stride()[-1:] != (1,):
             options[name] = indices.contiguous()
+    if qv is not None:
+        q, k, v = _with_values_as_keys(q, k, v, qv)
     dim = q.shape[-1]
     if dim % 8 or v.shape[-1] % 8:
         q, k, v = (padded(x) for x in (q, k, v))
@@ -95,6 +103,28 @@ def adapted(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> dict[str, Any]:
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     options["q"], options["k"], options["v"] = q, k, v
     return options
+
+
+def _with_values_as_keys(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, ...]:
+    """`qv` adds its product with the values to the scores. They are not copied if each key follows its value, as in MLA."""
+    if qv.shape != (*q.shape[:-1], v.shape[-1]):
+        raise ArgumentError(f"qv has shape {tuple(qv.shape)}; need {(*q.shape[:-1], v.shape[-1])}")
+    width, is_plain = v.shape[-1], not (is_traced(q, k, v) or k.requires_grad or v.requires_grad)
+    if is_plain and k.stride() == v.stride() and k.data_ptr() == v.data_ptr() + width * v.element_size():
+        keys = v.as_strided((*v.shape[:-1], width + k.shape[-1]), v.stride())
+    else:
+        keys = torch.cat((v, k), -1)
+    return torch.cat((qv, q), -1), keys, keys[..., :width]
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """The tensor if a kernel can read its rows where they are, or else a padded copy."""
+    *strides, last = tensor.stride()
+    if tensor.shape[-1] % 8:
+        return padded(tensor).contiguous()
+    if last != 1 or any(x % 8 for x in strides) or (not is_dynamo_compiling() and tensor.storage_offset() % 8):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def padded(tensor: Tensor) -> Tensor:

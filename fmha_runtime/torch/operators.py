@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
 from fmha_runtime.problem.options import DIFFERENTIABLE, OPTIONS, Option, Pass
 from fmha_runtime.torch import passes
+from fmha_runtime.torch.mapping import mapped
 from fmha_runtime.torch.passes import Arguments
 
 # The forward operator carries `deterministic` for its backward pass.
@@ -19,6 +21,7 @@ BACKWARD = [o for o in OPTIONS if o.schema and o.passes & Pass.BACKWARD]
 
 # Plain tuples, which Dynamo can trace through.
 _FORWARD_ORDER, _BACKWARD_ORDER = (tuple((o.name, o.default) for o in each) for each in (FORWARD, BACKWARD))
+_BIAS = [option.name for option in FORWARD].index("bias")
 
 
 def _encoded(name: str, value: Any) -> Any:
@@ -40,12 +43,22 @@ def _by_name(options: Sequence[Option], values: Sequence[Any]) -> Arguments:
 
 
 def run_forward(arguments: Arguments, deterministic: bool) -> Any:
-    return attention(*in_order(_FORWARD_ORDER, {**arguments, "deterministic": deterministic}))
+    values = in_order(_FORWARD_ORDER, {**arguments, "deterministic": deterministic})
+    return (_Transformed.apply if _is_transformed() else attention)(*values)
 
 
 def run_backward(arguments: Arguments) -> list[Tensor | None]:
-    gradients = attention_backward(*in_order(_BACKWARD_ORDER, arguments))
-    return [gradient if name in arguments else None for name, gradient in zip(DIFFERENTIABLE, gradients, strict=True)]
+    run = _TransformedBackward.apply if _is_transformed() else attention_backward
+    pairs = zip(DIFFERENTIABLE, run(*in_order(_BACKWARD_ORDER, arguments)), strict=True)
+    return [gradient if _has_gradient(name, arguments) else None for name, gradient in pairs]
+
+
+def _has_gradient(name: str, arguments: Arguments) -> Any:
+    return arguments.get("return_dbias") if name == "bias" else name in arguments
+
+
+def _is_transformed() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def _operator(name: str, options: Sequence[Option], results: int) -> Any:
@@ -81,7 +94,7 @@ def attention_backward(*values: Any) -> tuple[Tensor, ...]:
 @attention_backward.register_fake
 def _gradient_shapes(*values: Any) -> tuple[Tensor, ...]:
     arguments = _by_name(BACKWARD, values)
-    inputs = map(arguments.get, DIFFERENTIABLE)
+    inputs = (arguments[name] if _has_gradient(name, arguments) else None for name in DIFFERENTIABLE)
     return tuple(arguments["q"].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
@@ -91,8 +104,64 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) ->
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    gradients = dict(zip(DIFFERENTIABLE, run_backward(passes.recall(ctx, dout, dlse)), strict=True))
+    wants_dbias = any(ctx.needs_input_grad[_BIAS : _BIAS + 1])
+    arguments = passes.recall(ctx, dout, dlse, wants_dbias=wants_dbias)
+    gradients = dict(zip(DIFFERENTIABLE, run_backward(arguments), strict=True))
     return tuple(gradients.get(option.name) for option in FORWARD)
 
 
 attention.register_autograd(_differentiate, setup_context=_remember)
+
+
+class _Transformed(torch.autograd.Function):
+    """`torch.func` cannot see through the rule that a custom operator registers."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *values: attention(*values))
+    setup_context = staticmethod(_remember)
+    backward = staticmethod(_differentiate)
+
+
+class _TransformedBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *values: attention_backward(*values))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise ArgumentError("attention has no second derivative")
+
+
+def _register(
+    operator: Any, options: Sequence[Option], order: Sequence[tuple[str, Any]], products: Sequence[int]
+) -> None:
+    """`products` says how many a pass has over the head dim of the keys, and over that of the values."""
+
+    def run(arguments: Arguments) -> Any:
+        return operator(*in_order(order, arguments))
+
+    def map_over(info: Any, axes: Sequence[Any], *values: Any) -> Any:
+        results = mapped(run, info.batch_size, _by_name(options, values), _by_name(options, axes))
+        return results, (0,) * len(results)
+
+    def count(*values: Any, out_val: Any = None) -> int:
+        arguments = _by_name(options, values)
+        dims = arguments["k"].shape[-1], arguments["v"].shape[-1]
+        return 2 * _scores(arguments) * sum(times * dim for times, dim in zip(products, dims, strict=True))
+
+    operator.register_vmap(map_over)
+    register_flop_formula(getattr(torch.ops.fmha_aot, operator._name), get_raw=True)(count)
+
+
+def _scores(arguments: Arguments) -> Any:
+    """As torch counts its own: masks make no difference, and a packed sequence is as long as its hint says."""
+    q, k = arguments["q"], arguments["k"]
+    if "page_table" in arguments:
+        keys = k.shape[1] * arguments["page_table"].shape[1]
+    else:
+        keys = k.shape[-3]
+    return q.shape[:-1].numel() * min(keys, arguments.get("max_seqlen_k", keys))
+
+
+_register(attention, FORWARD, _FORWARD_ORDER, (1, 1))
+_register(attention_backward, BACKWARD, _BACKWARD_ORDER, (3, 2))

@@ -40,6 +40,12 @@ class Axes:
 
 BY_TOKEN = Axes(FORWARD, BACKWARD, swaps=False)
 BY_HEAD = Axes(FORWARD.by_head("q", "k", "v"), BACKWARD.by_head("q", "k", "v", "dq", "dk", "dv"), swaps=True)
+LIKE_INPUTS = Axes(
+    FORWARD.by_head("q", "k", "v", out="q"),
+    BACKWARD.by_head("q", "k", "v", "dq", "dk", "dv", dq="q", dk="k", dv="v"),
+    swaps=True,
+)
+"""As `BY_HEAD`, and results lie in memory as the inputs do. So do those of torch's own attention."""
 
 
 def checked(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Arguments:
@@ -52,7 +58,7 @@ def checked(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Argumen
         if name in _INPUTS:
             if isinstance(value, Tensor):
                 if value.requires_grad and name not in DIFFERENTIABLE and torch.is_grad_enabled():
-                    raise ArgumentError(f"{name} needs a gradient, and only q, k, v and sinks get one; detach it")
+                    raise ArgumentError(f"{name} needs a gradient, and only q, k, v, sinks and bias get one; detach it")
             elif _OPTIONS[name].may_be_number and isinstance(value, (int, float)):
                 value = q.new_full((), descale(value, name), dtype=torch.float32)
             elif value is not None or name in ("q", "k", "v"):
@@ -74,13 +80,13 @@ def run_forward(arguments: Arguments, axes: Axes = BY_TOKEN) -> tuple[Tensor, Te
 
 def run_backward(arguments: Arguments, axes: Axes = BY_TOKEN) -> Sequence[Tensor | None]:
     """The gradients of `DIFFERENTIABLE`."""
-    arguments["dout"] = _addressable(arguments["dout"])  # autograd chooses its strides: those of a sum's are all 0
+    arguments["dout"] = addressable(arguments["dout"])  # autograd chooses its strides: those of a sum's are all 0
     if torch.are_deterministic_algorithms_enabled():
         arguments["deterministic"] = True
     return list(map(execute(axes.backward, arguments).get, _GRADIENTS))
 
 
-def _addressable(tensor: Tensor) -> Tensor:
+def addressable(tensor: Tensor) -> Tensor:
     """A 16-bit tensor if a kernel can read it where it is, or else a contiguous copy."""
     if not tensor.data_ptr() % 16:
         if tensor.is_contiguous():
@@ -102,11 +108,13 @@ def remember(ctx: Any, arguments: Arguments, deterministic: bool, results: tuple
     ctx.set_materialize_grads(False)
 
 
-def recall(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Arguments:
+def recall(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *, wants_dbias: bool) -> Arguments:
     """The arguments of the backward pass."""
     names, settings, obstacles = ctx.kept
     if obstacles:
         raise ArgumentError(f"a call with {min(obstacles)} has no backward pass; run it under torch.no_grad()")
     arguments = dict(zip(names, ctx.saved_tensors, strict=True), **settings)
+    if wants_dbias:
+        arguments["return_dbias"] = True
     arguments["dout"], arguments["dlse"] = torch.zeros_like(arguments["out"]) if dout is None else dout, dlse
     return arguments

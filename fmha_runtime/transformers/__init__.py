@@ -8,26 +8,23 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from fmha_runtime.errors import ArgumentError, ArgumentTypeError
-from fmha_runtime.transformers import documents
+from fmha_runtime.errors import ArgumentError
+from fmha_runtime.torch.handover import obstacle
+from fmha_runtime.torch.lenient import readable
+from fmha_runtime.transformers import documents, models
 from fmha_runtime.transformers.calls import Call, Dense, Options
-from fmha_runtime.transformers.masks import Mask, make_mask
+from fmha_runtime.transformers.masks import Mask, make_mask, mask_of
+from fmha_runtime.transformers.models import NAME
 from fmha_runtime.transformers.patterns import Pattern
 
 __all__ = ["NAME", "register"]
-
-NAME = "fmha_aot"
-
-_LACKING = {"output_attentions", "position_bias", "head_mask", "indices", "block_indices", "block_table"}
-"""Models hand every keyword on to their attention. These, and dropout, are the ones that would change its result."""
-
-_WIDEST_HEAD = 256
 
 
 def register() -> None:
     """Makes `attn_implementation="fmha_aot"` known to every model."""
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, make_mask)
+    models.screen()
 
 
 def attention(
@@ -36,40 +33,34 @@ def attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
-    *,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     deterministic: bool | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """The attention function. Inputs are (batch, heads, seq, dim), and the output is (batch, seq, heads, dim)."""
-    if dropout or not _LACKING.isdisjoint(keywords):
-        _refuse_what_is_set(dropout, keywords)
-    mask = attention_mask
-    if not isinstance(mask, Mask):
-        mask = _implied_mask(module, query, key, attention_mask, keywords.get("is_causal"))
+    if keywords.get("block_table") is not None:
+        raise ArgumentError("the model asks for block_table, and fmha_aot lacks paged continuous batching; use sdpa")
+    mask, bias = attention_mask, position_bias
+    if isinstance(mask, Mask):
+        mask = mask if query.device == mask.pattern.device else mask.on(query.device)
+        if mask.pattern.is_key is not None and key.shape[2] != mask.pattern.slots:
+            slots = f"{key.shape[2]} keys, and attention_mask has {mask.pattern.slots}"
+            raise ArgumentError(f"a layer has {slots}; need the same number")
+    elif mask is None:
+        mask = _implied_mask(module, query, key, keywords.get("is_causal"))
         position_ids = position_ids if mask.pattern.right == 0 else None
-    elif query.device != mask.pattern.device:
-        mask = mask.on(query.device)
-
-    _, _, slots, dim = key.shape
-    pattern = mask.pattern
-    if pattern.is_key is not None and slots != pattern.slots:
-        raise ArgumentError(f"a layer has {slots} keys, and attention_mask has {pattern.slots}; need the same number")
-    sinks, value_dim = s_aux if sinks is None else sinks, value.shape[3]
-    if dim > _WIDEST_HEAD or value_dim > _WIDEST_HEAD:
-        mask = mask.handed_over(f"a head dim is over {_WIDEST_HEAD}")
-    elif sinks is not None and sinks.ndim != 1:
-        mask = mask.handed_over("each query has a sink of its own")
-    if cu_seq_lens_q is not None:
-        mask = documents.by_bounds(mask, module, query, cu_seq_lens_q, keywords)
-    elif position_ids is not None and pattern.queries > 1 and not mask.has_documents:
-        mask = documents.by_positions(mask, module, query, position_ids)
+    else:  # the model has had its say in it
+        mask, bias = _spelt_mask(query, key, attention_mask, bias)
+        position_ids = cu_seq_lens_q = indices = None
 
     dtype = value.dtype
     if dtype is torch.float32 or query.dtype is not dtype or key.dtype is not dtype:
@@ -79,40 +70,75 @@ def attention(
     layer: Options = {} if scaling is None else {"scale": scaling}
     if softcap:
         layer["softcap"] = softcap
-    if sinks is not None:
+    if (sinks := s_aux if sinks is None else sinks) is not None:
         layer["sinks"] = sinks if sinks.dtype is dtype else sinks.float()
+    if bias is not None:
+        layer["bias"] = bias if bias.dtype is dtype else bias.float()
+    if dropout:
+        layer["dropout"] = dropout
     if deterministic:
         layer["deterministic"] = True
-    if dim % 8 or value_dim % 8 or not query.stride()[3] == key.stride()[3] == value.stride()[3] == 1:
-        return _run_on_copies(mask.call, query, key, value, layer), None
-    return mask.call.run(query, key, value, layer), None
 
-
-def _run_on_copies(call: Call, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Tensor:
-    """The kernels read heads that are contiguous, and a multiple of 8 long."""
-    q, k, v = (torch.nn.functional.pad(x, (0, -x.shape[3] % 8)).contiguous() for x in (query, key, value))
-    out = call.run(q, k, v, {"scale": query.shape[3] ** -0.5, **layer})
-    return out[..., : value.shape[3]].contiguous()
-
-
-def _refuse_what_is_set(dropout: float, keywords: dict[str, Any]) -> None:
-    for name, value in {"dropout": dropout, **keywords}.items():
-        if (name == "dropout" or name in _LACKING) and (isinstance(value, Tensor) or value):
-            raise ArgumentError(f"the model asks for {name}, which fmha_aot lacks; turn it off, or use eager attention")
-
-
-def _implied_mask(module: torch.nn.Module, query: Tensor, key: Tensor, given: Any, is_causal: bool | None) -> Mask:
-    """A model that makes no mask is causal or not. As for eager and sdpa, `sliding_window` is then only a hint."""
-    if given is not None:
-        raise ArgumentTypeError(
-            f"attention_mask reached a layer as a {type(given).__name__}, and fmha_aot takes no custom mask; "
-            "give the model a (batch, seq) padding mask"
+    reason = _obstacle(query, key, value, layer, has_mask=mask.call.has_mask or indices is not None)
+    if cu_seq_lens_q is not None:
+        mask = documents.by_bounds(
+            mask,
+            module,
+            query,
+            cu_seq_lens_q,
+            keywords,
+            is_spelt=bool(reason) or bias is not None or indices is not None,
         )
-    batch, _, queries, _ = query.shape
-    slots = key.shape[2]
+    elif position_ids is not None and mask.pattern.queries > 1 and not mask.has_documents:
+        mask = documents.by_positions(mask, module, query, position_ids)
+    if indices is not None:
+        mask = mask_of(mask.pattern.among(indices))
+    if reason:
+        return mask.handed_over(reason).run(query, key, value, layer), None
+
+    dim, value_dim, call = key.shape[3], value.shape[3], mask.call_for(layer)
+    if dim % 8 or value_dim % 8 or not query.stride()[3] == key.stride()[3] == value.stride()[3] == 1:
+        out = call.run(readable(query), readable(key), readable(value), {"scale": dim**-0.5, **layer})
+        return out[..., :value_dim].contiguous(), None
+    return call.run(query, key, value, layer), None
+
+
+def _obstacle(query: Tensor, key: Tensor, value: Tensor, layer: Options, *, has_mask: bool) -> str | None:
+    if "sinks" in layer and layer["sinks"].ndim != 1:
+        return "each query has a sink of its own"
+    trains, has_bias = torch.is_grad_enabled(), "bias" in layer
+    if trains and has_bias and "softcap" in layer and layer["bias"].requires_grad:
+        return "a layer with a softcap learns its bias"
+    trains = trains and (query.requires_grad or key.requires_grad or value.requires_grad)
+    is_general = has_bias or "dropout" in layer or has_mask
+    reason: str | None = obstacle(
+        query.device, value.dtype, (int(key.shape[3]), int(value.shape[3])), is_general, trains
+    )
+    return reason
+
+
+def _implied_mask(module: torch.nn.Module, query: Tensor, key: Tensor, is_causal: bool | None) -> Mask:
+    """A model that makes no mask is causal or not. As for eager and sdpa, `sliding_window` is then only a hint."""
+    pattern = _whole(query, key)
     if getattr(module, "is_causal", True) if is_causal is None else is_causal:
-        return Mask(Pattern(batch, queries, slots, slots - queries, query.device, right=0), Dense({"causal": True}))
-    return Mask(Pattern(batch, queries, slots, slots - queries, query.device), Dense({}))
+        pattern.right = 0
+        return Mask(pattern, Dense({"causal": True}))
+    return Mask(pattern, Dense({}))
+
+
+def _spelt_mask(query: Tensor, key: Tensor, given: Tensor, bias: Tensor | None) -> tuple[Mask, Tensor | None]:
+    """A tensor says which keys are seen if it is boolean, and otherwise is added to the scores."""
+    pattern = _whole(query, key)
+    if given.dtype is torch.bool:
+        pattern.overlay = given
+    else:
+        bias = given if bias is None else bias + given
+    return mask_of(pattern), bias
+
+
+def _whole(query: Tensor, key: Tensor) -> Pattern:
+    (batch, _, queries, _), slots = query.shape, key.shape[2]
+    return Pattern(batch, queries, slots, slots - queries, query.device)
 
 
 def _half_dtype(module: torch.nn.Module, value: Tensor) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""The calls that serve a pattern whose sequences have no holes. Each reads the keys where they lie.
+"""The calls that serve a pattern. Each reads the keys where they lie.
 
 A call is made once for all layers, so `run` does as little as it can: a small model's step is bound by the host.
 """
@@ -6,21 +6,26 @@ A call is made once for all layers, so `run` does as little as it can: a small m
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fmha_runtime.torch import attention, attention_by_head
+from fmha_runtime.torch.routes import attention, attention_by_head
 
 Options = dict[str, Any]
 """Keywords of `attention`. Each costs host time, so only those that are set are there."""
 
 
-class Call(Protocol):
+class Call:
+    has_mask = False
+    takes_bias = False
+    """A bias needs each row of the batch to be one sequence."""
+
     def run(self, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Any:
         """Inputs are (batch, heads, seq, dim), and the output is (batch, seq, heads, dim)."""
+        raise NotImplementedError
 
 
 def window_options(left: int | None, right: int | None) -> Options:
@@ -37,17 +42,24 @@ def tokens(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class Dense:
+class Dense(Call):
     """Each row is one sequence, whose keys start at slot 0."""
 
     options: Options
+    takes_bias = True
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Any:
         return attention_by_head(query, key, value, **self.options, **layer)
 
 
+class Masked(Dense):
+    """Its options have a boolean mask, which says all that a window cannot."""
+
+    has_mask = True
+
+
 @dataclass
-class Packed:
+class Packed(Call):
     """The rows, laid end to end, hold many sequences."""
 
     options: Options
@@ -58,7 +70,7 @@ class Packed:
 
 
 @dataclass
-class LeftPadded:
+class LeftPadded(Call):
     """Each row is one sequence, whose keys start at its own slot. To the kernels they are packed keys, with gaps."""
 
     options: Options

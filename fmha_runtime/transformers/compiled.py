@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 import fmha_runtime
-from fmha_runtime.transformers.calls import Options, tokens
+from fmha_runtime.torch.routes import draw_seed
+from fmha_runtime.transformers.calls import Call, Options, tokens
 from fmha_runtime.transformers.patterns import Pattern, is_capturing
 from fmha_runtime.transformers.sequences import table_options, tabulate
 
@@ -21,7 +22,7 @@ _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @dataclass
-class Compiled:
+class Compiled(Call):
     table: Tensor
     sizes: Tensor
     """On the host: the number of sequences, and the length of the longest."""
@@ -42,9 +43,11 @@ class Compiled:
             layer.get("sinks"),
             self.table,
             self.sizes,
+            draw_seed(query.device) if "dropout" in layer else None,
             window=self.window,
             scale=layer.get("scale"),
             softcap=layer.get("softcap"),
+            dropout=layer.get("dropout", 0.0),
             deterministic=layer.get("deterministic", False),
         )
         return out.unflatten(0, (query.shape[0], query.shape[2]))
@@ -76,14 +79,16 @@ def _attend(
     sinks: Tensor | None,
     table: Tensor,
     sizes: Tensor,
+    seed: Tensor | None,
     *,
     window: list[int],
     scale: float | None,
     softcap: float | None,
+    dropout: float,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
     options = {"sinks": sinks, "window": window, "scale": scale, "softcap": softcap, **_sequence_options(table, sizes)}
-    out, lse = fmha_runtime.attention(q, k, v, return_lse=True, **options)
+    out, lse = fmha_runtime.attention(q, k, v, dropout=dropout, dropout_seed=seed, return_lse=True, **options)
     return out, lse
 
 
@@ -101,6 +106,7 @@ def _differentiate(
     sinks: Tensor | None,
     table: Tensor,
     sizes: Tensor,
+    seed: Tensor | None,
     out: Tensor,
     lse: Tensor,
     dout: Tensor,
@@ -108,13 +114,14 @@ def _differentiate(
     window: list[int],
     scale: float | None,
     softcap: float | None,
+    dropout: float,
     deterministic: bool,
 ) -> list[Tensor]:
     """The gradients of `q`, `k` and `v`, and of `sinks` if there are any."""
     options = {"sinks": sinks, "window": window, "scale": scale, "softcap": softcap, **_sequence_options(table, sizes)}
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     found = fmha_runtime.attention_backward(
-        dout.contiguous(), q, k, v, out, lse, deterministic=deterministic, **options
+        dout.contiguous(), q, k, v, out, lse, dropout=dropout, dropout_seed=seed, deterministic=deterministic, **options
     )
     return [found.dq, found.dk, found.dv] + ([] if sinks is None else [found.dsinks])
 
@@ -132,7 +139,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Options, o
 def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
     """`lse` goes nowhere, so `dlse` is zero."""
     dq, dk, dv, *dsinks = _differentiate(*ctx.saved_tensors, dout, **ctx.options)
-    return dq, dk, dv, dsinks[0] if dsinks else None, None, None
+    return dq, dk, dv, dsinks[0] if dsinks else None, None, None, None
 
 
 _attend.register_autograd(_backward, setup_context=_remember)

@@ -15,12 +15,8 @@ from torch import Tensor
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.transformers.calls import Options, Packed, window_options
 from fmha_runtime.transformers.compiled import Compiled
-from fmha_runtime.transformers.handover import HandedOver
-from fmha_runtime.transformers.holes import Gathered
 from fmha_runtime.transformers.masks import Mask, mask_of
 from fmha_runtime.transformers.patterns import Pattern, is_capturing
-
-_mask_outside_graphs = torch.compiler.disable(mask_of)
 
 
 @dataclass
@@ -42,16 +38,19 @@ def by_positions(mask: Mask, module: torch.nn.Module, query: Tensor, positions: 
     return _keep(mask, module, query, positions, _cut(mask, starts))
 
 
-def by_bounds(mask: Mask, module: torch.nn.Module, query: Tensor, bounds_q: Tensor, keywords: dict[str, Any]) -> Mask:
+def by_bounds(
+    mask: Mask, module: torch.nn.Module, query: Tensor, bounds_q: Tensor, keywords: dict[str, Any], *, is_spelt: bool
+) -> Mask:
+    """`is_spelt` asks for a pattern that has the documents in it, as a layer needs that may not run on packed keys."""
     pattern, bounds_k = mask.pattern, keywords.get("cu_seq_lens_k")
     if bounds_k is None:
         raise ArgumentError("cu_seq_lens_q was given without cu_seq_lens_k")
-    if (known := _recall(mask, module, bounds_q)) is not None:
+    if (known := _recall(mask, module, bounds_q)) is not None and (known.pattern.begins is not None or not is_spelt):
         return known
-    is_padded = pattern.is_key is not None and not is_capturing(pattern.device)
+    is_padded = pattern.is_key is not None and not (mask.is_traced or is_capturing(pattern.device))
     if is_padded or (pattern.is_windowed() and not pattern.ends_with_queries()):
         raise ArgumentError("cu_seq_lens_q was given with padding or a static cache; packed sequences have neither")
-    if mask.has_documents or (pattern.begins is None and not isinstance(mask.call, HandedOver)):
+    if not is_spelt and (mask.has_documents or (pattern.begins is None and not mask.call.has_mask)):
         options = window_options(pattern.left, pattern.right)
         options |= _side("q", bounds_q, keywords, pattern) | _side("k", bounds_k, keywords, pattern)
         return _keep(mask, module, query, bounds_q, Mask(pattern, Packed(options)))
@@ -138,9 +137,6 @@ def _restarts(pattern: Pattern, module: torch.nn.Module, positions: Tensor) -> T
 
 def _cut(mask: Mask, starts: Tensor) -> Mask:
     pattern = mask.pattern.cut(starts)
-    if isinstance(mask.call, HandedOver):
-        return Mask(pattern, HandedOver(pattern, mask.call.reason))
-    if torch.compiler.is_compiling() and not isinstance(mask.call, Gathered):
+    if torch.compiler.is_compiling() and not mask.call.has_mask:  # a reading has shown that there are no holes
         return Mask(pattern, Compiled.of(pattern))
-    planned: Mask = _mask_outside_graphs(pattern)
-    return planned
+    return mask_of(pattern)

@@ -1,91 +1,73 @@
-"""What the kernels cannot do exactly goes to torch, with the mask spelt out."""
+"""What the kernels cannot take goes to torch, with the mask spelt out."""
 
 from __future__ import annotations
 
-import logging
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch._C._nn import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from fmha_runtime.transformers.calls import Options
-from fmha_runtime.transformers.patterns import Pattern, is_capturing
+from fmha_runtime.torch.handover import log_once
+from fmha_runtime.transformers.calls import Call, Options
+from fmha_runtime.transformers.patterns import Pattern
 
 _MOST_SCORES = 1 << 27
 """That are held at once, where torch has no fused function."""
 
-_NEED_NO_WARM_UP = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN cannot start while a graph is captured, and the run before the capture may have been on our kernels."""
-
-_logged: set[str] = set()
-
 
 @dataclass
-class HandedOver:
+class HandedOver(Call):
     pattern: Pattern
     reason: str
-    _masks: tuple[Tensor, Tensor] | None = None
+    _sees: Tensor | None = None
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, layer: Options) -> Any:
-        _log_once(self.reason)
-        sees, is_blind = self._masks or self._make_masks()
-        group = query.shape[1] // key.shape[1]
+        log_once(self.reason)
+        pattern, bias, group = self.pattern, layer.get("bias"), query.shape[1] // key.shape[1]
         if group > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        options = {"dropout_p": layer.get("dropout", 0.0), "scale": layer.get("scale")}
         if "softcap" in layer or "sinks" in layer:
-            out = _in_blocks(query, key, value, sees, layer)
+            out = _in_blocks(query, key, value, self._mask(), layer)
+        elif bias is not None:
+            bias = bias.to(query.dtype).where(self._mask(), -torch.inf)
+            out = scaled_dot_product_attention(query, key, value, bias, **options)
+        elif pattern.is_plain():
+            out = scaled_dot_product_attention(query, key, value, is_causal=pattern.right == 0, **options)
         else:
-            is_captured = not torch.compiler.is_compiling() and is_capturing(query.device)
-            with sdpa_kernel(_NEED_NO_WARM_UP) if is_captured else nullcontext():
-                out = scaled_dot_product_attention(query, key, value, sees, scale=layer.get("scale"))
-        return out.masked_fill(is_blind, 0).transpose(1, 2).contiguous()
+            out = scaled_dot_product_attention(query, key, value, self._mask(), **options)
+            out = out.where(self._mask().any(-1, keepdim=True), 0)  # not every back end gives zeros for no key
+        return out.transpose(1, 2).contiguous()
 
-    def _make_masks(self) -> tuple[Tensor, Tensor]:
-        """A query that sees no key is shown all, and its output is cleared. No back end can then make a NaN of it."""
-        sees = self.pattern.spelt_out()
-        is_blind = ~sees.any(-1, keepdim=True)
-        masks = sees | is_blind, is_blind
+    def _mask(self) -> Tensor:
+        sees = self.pattern.spelt_out() if self._sees is None else self._sees
         if not torch.compiler.is_compiling():
-            self._masks = masks
-        return masks
-
-
-@torch.compiler.assume_constant_result
-def _log_once(reason: str) -> None:
-    """The compiler calls this as it traces, and leaves it out of the graph."""
-    if reason not in _logged:
-        _logged.add(reason)
-        logging.getLogger("fmha_runtime").warning("fmha_aot hands attention over to torch, because %s", reason)
+            self._sees = sees
+        return sees
 
 
 def _in_blocks(query: Tensor, key: Tensor, value: Tensor, sees: Tensor, layer: Options) -> Tensor:
-    batch, heads, queries, dim = query.shape
-    scale, softcap, sinks = layer.get("scale", dim**-0.5), layer.get("softcap"), layer.get("sinks")
-    if sinks is not None:
-        sinks = (sinks[:, None, None] if sinks.ndim == 1 else sinks).expand(batch, heads, queries, 1)
+    batch, heads, queries, _ = query.shape
+    sinks = layer.get("sinks", query.new_full((1,), -torch.inf))
+    sinks = (sinks[:, None, None] if sinks.ndim == 1 else sinks).expand(batch, heads, queries, 1)
+    bias = layer.get("bias", query.new_zeros(())).expand(batch, heads, queries, key.shape[2])
     step = max(_MOST_SCORES // max(batch * heads * key.shape[2], 1), 1)
     if queries <= step:
-        return _unfused(query, key, value, sees, sinks, scale, softcap)
-    sees, parts = sees.expand(-1, -1, queries, -1), []
-    for start in range(0, queries, step):
-        rows = slice(start, start + step)
-        arguments = (query[:, :, rows], key, value, sees[:, :, rows], None if sinks is None else sinks[:, :, rows])
-        parts.append(checkpoint(_unfused, *arguments, scale, softcap, use_reentrant=False, preserve_rng_state=False))
-    return torch.cat(parts, 2)
+        return _unfused(query, sees, bias, sinks, key, value, layer)
+    blocks = zip(*(rows.split(step, 2) for rows in (query, sees, bias, sinks)), strict=True)
+    return torch.cat([checkpoint(_unfused, *block, key, value, layer, use_reentrant=False) for block in blocks], 2)
 
 
 def _unfused(
-    query: Tensor, key: Tensor, value: Tensor, sees: Tensor, sinks: Tensor | None, scale: float, softcap: float | None
+    query: Tensor, sees: Tensor, bias: Tensor, sinks: Tensor, key: Tensor, value: Tensor, layer: Options
 ) -> Tensor:
-    scores = (query.float() * scale) @ key.float().mT
-    if softcap:
+    scores = (query.float() * layer.get("scale", query.shape[3] ** -0.5)) @ key.float().mT
+    if softcap := layer.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~sees, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat((scores, sinks.to(scores.dtype)), -1)
-    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+    least = torch.finfo(scores.dtype).min  # as a sink, it takes all the weight of a query that sees no key
+    scores = torch.cat(((scores + bias).where(sees, -torch.inf), sinks.float().clamp(min=least)), -1)
+    weights = torch.nn.functional.dropout(scores.softmax(-1)[..., :-1], layer.get("dropout", 0.0))
+    return weights.to(value.dtype) @ value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +16,21 @@ from transformers.masking_utils import (
 )
 
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.transformers.calls import Call
+from fmha_runtime.transformers.calls import Call, Options
 from fmha_runtime.transformers.handover import HandedOver
+from fmha_runtime.transformers.lazy import LazyTensor
 from fmha_runtime.transformers.mask_functions import Chunks, MaskFunction, Rule, rule_of
+from fmha_runtime.transformers.models import WITH_ADDITIVE_MASKS
 from fmha_runtime.transformers.patterns import Pattern, is_capturing
-from fmha_runtime.transformers.planning import plan, plan_unread, plan_whole
+from fmha_runtime.transformers.planning import plan, plan_masked, plan_unread, plan_whole
 from fmha_runtime.transformers.readings import Reading, read
 
-_OVERLAY = "the model's mask has an overlay"
 
+class Mask(LazyTensor):
+    """To a model that computes with it, it is the tensor that sdpa would get.
 
-class Mask:
-    """Not a dataclass, since FSDP copies those for each layer, and the layers share what is kept here."""
+    Not a dataclass, since FSDP copies those for each layer, and the layers share what is kept here.
+    """
 
     ndim = 4
     """To transformers, a mask of four axes is a finished one."""
@@ -40,20 +44,47 @@ class Mask:
         """It was made inside a compiled graph, and so serves one forward pass."""
         self.marked: Any = None
         """What the first layer made of its positions or bounds."""
-        self._derived: dict[torch.device | str, Mask] = {}
+        self.additive: torch.dtype | None = None
+        """The dtype of the tensor that eager would get, if that is what its model expects."""
+        self._derived: dict[Any, Any] = {}
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.pattern.batch, 1, self.pattern.queries, self.pattern.slots))
+
+    def tensor(self) -> Tensor:
+        def spell() -> Tensor:
+            sees = self.pattern.spelt_out()
+            if self.additive is None:
+                return sees
+            return torch.zeros_like(sees, dtype=self.additive).masked_fill_(~sees, torch.finfo(self.additive).min)
+
+        return self._derive("tensor", spell)
 
     @torch.compiler.disable
     def on(self, device: torch.device) -> Mask:
         """For the layers of a model that is spread over several devices."""
-        if device not in self._derived:
-            self._derived[device] = mask_of(self.pattern.to(device))
-            self._derived[device].has_documents = self.has_documents
-        return self._derived[device]
+        moved: Mask = self._derive(device, lambda: mask_of(self.pattern.to(device)))
+        moved.has_documents = self.has_documents
+        return moved
 
-    def handed_over(self, reason: str) -> Mask:
-        """For layers that the kernels cannot serve, whatever their mask."""
-        mask = Mask(self.pattern, HandedOver(self.pattern, reason))
-        return mask if torch.compiler.is_compiling() else self._derived.setdefault(reason, mask)
+    def call_for(self, layer: Options) -> Call:
+        if "bias" not in layer or self.call.takes_bias:
+            return self.call
+        call: Call = self._derive("bias", lambda: plan_masked(self.pattern))
+        return call
+
+    def handed_over(self, reason: str) -> Call:
+        call: Call = self._derive(reason, lambda: HandedOver(self.pattern, reason))
+        return call
+
+    def _derive(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Made once for all layers. A compiled checkpoint may have no side effects, and the compiler merges work itself."""
+        if torch.compiler.is_compiling():
+            return make()
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
 
 
 def make_mask(
@@ -76,12 +107,14 @@ def make_mask(
     is_causal = mask_function is causal_mask_function
     if attention_mask is None and (is_causal or mask_function is bidirectional_mask_function):
         pattern.right = 0 if is_causal else None
-        return Mask(pattern, plan_whole(pattern))
-    mask: Mask = _follow(pattern, mask_function, attention_mask, kv_offset, is_custom=use_vmap)
+        mask = Mask(pattern, plan_whole(pattern))
+    else:
+        mask = _follow(pattern, mask_function, attention_mask, kv_offset, is_custom=use_vmap)
+    if type(hints.get("config")) in WITH_ADDITIVE_MASKS:
+        mask.additive = hints.get("dtype", torch.float32)
     return mask
 
 
-@torch.compiler.disable
 def _follow(pattern: Pattern, function: MaskFunction, padding: Tensor | None, offset: int, is_custom: bool) -> Mask:
     """`offset` is the index of slot 0 in the whole sequence. A custom function has parts that are the model's own."""
     if padding is not None:
@@ -136,7 +169,7 @@ def _mask_of_rule(pattern: Pattern, rule: Rule, offset: int, is_custom: bool) ->
         conditions.append((labels.to(pattern.device)[:, pattern.query_slots() + offset] < 0).all())
     if not conditions:
         mask = mask_of(pattern)
-    elif is_capturing(pattern.device):
+    elif not _can_read(pattern):
         return None
     else:
         reading = read(pattern, is_exact=torch.stack(conditions).all())
@@ -168,12 +201,14 @@ def _is_in_runs(labels: Tensor) -> Tensor:
     return (labels.diff() != 0).sum() == (labels.sort().values.diff() != 0).sum()
 
 
+def _can_read(pattern: Pattern) -> bool:
+    return not (torch.compiler.is_compiling() or pattern.device.type == "meta" or is_capturing(pattern.device))
+
+
 def mask_of(pattern: Pattern) -> Mask:
-    if pattern.overlay is not None:
-        return Mask(pattern, HandedOver(pattern, _OVERLAY))
-    if pattern.is_key is None and pattern.begins is None:
-        return Mask(pattern, plan_whole(pattern))
-    if is_capturing(pattern.device):
+    if pattern.overlay is not None or (pattern.is_key is None and pattern.begins is None):
+        return Mask(pattern, plan_masked(pattern))
+    if not _can_read(pattern):
         return Mask(pattern, plan_unread(pattern))
     return _planned(pattern, read(pattern))
 

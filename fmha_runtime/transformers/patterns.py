@@ -30,10 +30,16 @@ class Pattern:
     most_sequences: int = 1
     """In a row, whatever `begins` holds."""
     overlay: Tensor | None = None
-    """(batch, 1, queries, slots). A further condition, for the masks that cannot be said without one."""
+    """It broadcasts to (batch, heads, queries, slots). A further condition, for the masks that cannot be said without one."""
 
     def is_windowed(self) -> bool:
         return self.left is not None or self.right is not None
+
+    def is_plain(self) -> bool:
+        """Whether each query sees all keys, or is causal among as many keys as there are queries."""
+        has_tensors = self.is_key is not None or self.begins is not None or self.overlay is not None
+        is_square = self.ends_with_queries() and self.queries == self.slots
+        return not has_tensors and self.left is None and (self.right is None or (self.right == 0 and is_square))
 
     def holds_queries(self) -> bool:
         """Whether each query has a slot, as it has in self-attention."""
@@ -63,22 +69,33 @@ class Pattern:
         moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, device=device, **moved)
 
+    def among(self, indices: Tensor) -> Pattern:
+        """The same, where each query sees only the slots that it lists: (batch, queries, count), negative for none."""
+        is_listed = indices.new_zeros(*indices.shape[:-1], self.slots + 1, dtype=torch.bool)
+        is_listed = is_listed.scatter(-1, indices.long().where(indices >= 0, self.slots), True)[:, None, :, :-1]
+        return replace(self, overlay=is_listed if self.overlay is None else is_listed & self.overlay)
+
+    def beyond_window(self) -> Tensor | None:
+        """All its other conditions, as a mask that broadcasts to (batch, heads, queries, slots)."""
+        sees = self.overlay
+        conditions = [] if self.is_key is None else [self.is_key[:, None, None]]
+        if self.begins is not None:
+            sequence = self.begins.cumsum(1)
+            conditions.append(sequence[:, None, self.query_slots(), None] == sequence[:, None, None])
+        for condition in conditions:
+            sees = condition if sees is None else sees & condition
+        return sees
+
     def spelt_out(self) -> Tensor:
-        """As a (batch, 1, queries, slots) mask."""
+        """As a (batch, 1 or heads, queries, slots) mask."""
         slots, own = torch.arange(self.slots, device=self.device), self.query_slots()
         sees = torch.ones(self.batch, 1, self.queries, self.slots, dtype=torch.bool, device=self.device)
         if self.left is not None:
             sees &= slots >= own[:, None] - self.left
         if self.right is not None:
             sees &= slots <= own[:, None] + self.right
-        if self.is_key is not None:
-            sees &= self.is_key[:, None, None]
-        if self.begins is not None:
-            sequence = self.begins.cumsum(1)
-            sees &= sequence[:, None, own, None] == sequence[:, None, None]
-        if self.overlay is not None:
-            sees &= self.overlay
-        return sees
+        rest = self.beyond_window()
+        return sees if rest is None else sees & rest
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fmha_runtime.transformers.calls import Call, Dense, LeftPadded, Options, Packed, window_options
-from fmha_runtime.transformers.handover import HandedOver
-from fmha_runtime.transformers.holes import MOST_RUNS, gathered
+from fmha_runtime.transformers.calls import Call, Dense, LeftPadded, Masked, Options, Packed, window_options
+from fmha_runtime.transformers.compiled import Compiled
 from fmha_runtime.transformers.patterns import Pattern
 from fmha_runtime.transformers.readings import Array, Reading, upload
 from fmha_runtime.transformers.sequences import table_options, tabulate
 
 
-def plan_whole(pattern: Pattern) -> Call:
+def plan_whole(pattern: Pattern) -> Dense:
     """For a pattern with no padding, and one sequence in each row."""
     options = window_options(pattern.left, pattern.right)
     if not pattern.is_windowed() or pattern.ends_with_queries():
@@ -33,15 +32,21 @@ def _for_each_row(pattern: Pattern, number: int | Tensor) -> Tensor:
     return torch.full((pattern.batch,), number, dtype=torch.int32, device=pattern.device)
 
 
+def plan_masked(pattern: Pattern) -> Call:
+    """For any pattern, and whatever its tensors hold."""
+    call, mask = plan_whole(pattern), pattern.beyond_window()
+    return call if mask is None else Masked({**call.options, "mask": mask})
+
+
 def plan_unread(pattern: Pattern) -> Call:
-    """For a CUDA graph, which must be right whatever the pattern's tensors hold when it is replayed."""
+    """For a compiled graph or a CUDA graph, which must be right whatever the pattern's tensors hold when it runs."""
     if pattern.is_key is not None or pattern.begins is None:
-        return HandedOver(pattern, "a CUDA graph is being captured, so the padding mask cannot be read")
+        return plan_masked(pattern)
+    if torch.compiler.is_compiling():
+        return Compiled.of(pattern)
     if torch.is_grad_enabled() and pattern.most_sequences >= pattern.queries > 1:
-        # The backward pass would reserve a tile of workspace for each token.
-        return HandedOver(pattern, "a training step is being captured with positions and no cu_seq_lens_q")
-    count = pattern.batch * pattern.most_sequences
-    return _packed(pattern, pattern.begins, count, longest=pattern.slots)
+        return plan_masked(pattern)  # the backward pass would reserve a tile of workspace for each token
+    return _packed(pattern, pattern.begins, pattern.batch * pattern.most_sequences, longest=pattern.slots)
 
 
 def plan(pattern: Pattern, reading: Reading) -> Call:
@@ -53,7 +58,7 @@ def plan(pattern: Pattern, reading: Reading) -> Call:
         return _plan_rows(pattern, _without_earlier_sequences(reading))
     edges = reading.edges(pattern)
     if reading.is_key is not None and _has_holes(reading.is_key, reading.begins, edges):
-        return _plan_holes(pattern, reading, _reachable(pattern, reading))
+        return plan_masked(pattern)
     return _packed(pattern, pattern.begins, len(edges) - 1, longest=int(np.diff(edges).max()))
 
 
@@ -79,13 +84,9 @@ def _without_earlier_sequences(reading: Reading) -> Reading:
 
 def _plan_rows(pattern: Pattern, reading: Reading) -> Call:
     """For one sequence in each row."""
-    is_key = reading.is_key
-    spans = _spans(is_key)
+    spans = _spans(reading.is_key) or _spans(_reachable(pattern, reading))
     if spans is None:
-        is_key = _reachable(pattern, reading)
-        spans = _spans(is_key)
-    if spans is None:
-        return _plan_holes(pattern, reading, is_key)
+        return plan_masked(pattern)
 
     starts, ends = spans
     options: Options = window_options(pattern.left, pattern.right)
@@ -112,14 +113,3 @@ def _reachable(pattern: Pattern, reading: Reading) -> Array:
     if pattern.right is not None:
         is_key[:, max(reading.first + pattern.queries + pattern.right, 0) :] = False
     return is_key
-
-
-def _plan_holes(pattern: Pattern, reading: Reading, reachable: Array) -> Call:
-    """A side of the window can be dropped if it hides none of the reachable keys from any query."""
-    first, last = reading.first, reading.first + pattern.queries - 1
-    has_left = first < last and pattern.left is not None and last - pattern.left > 0
-    has_right = first < last and pattern.right is not None and first + pattern.right < pattern.slots - 1
-    if has_left or (has_right and (pattern.right != 0 or not pattern.holds_queries())):
-        return HandedOver(pattern, "a window lies over holes in the padding mask")
-    call = gathered(pattern, reading, reachable, causal=has_right)
-    return call or HandedOver(pattern, f"a sequence has more than {MOST_RUNS} runs of padding")

@@ -65,7 +65,10 @@ def torch_tensors(driver):
 
             return allocate
 
-    with mock.patch.object(kinds, "Torch", OnHost):
+    from fmha_runtime.torch import handover
+
+    with mock.patch.object(kinds, "Torch", OnHost), mock.patch.object(handover, "GPU_TYPE", "cpu"):
+        handover._obstacle.cache_clear()
         kinds.kind_of.cache_clear()
         try:
             yield

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fmha_runtime.problem.rules import LIMIT
-from fmha_runtime.torch import refuse_tangents
 from fmha_runtime.torch.eager import is_traced
 from fmha_runtime.torch.kv_cache.arguments import Append, Cache, count_sequences, expect_tensor, expect_vector
 from fmha_runtime.torch.kv_cache.operator import traced_step
@@ -18,6 +17,7 @@ from fmha_runtime.torch.kv_cache.screen import Screen
 from fmha_runtime.torch.kv_cache.step import append_and_attend
 from fmha_runtime.torch.kv_cache.tokens import Spans
 from fmha_runtime.torch.lenient import attend
+from fmha_runtime.torch.routes import refuse_tangents
 
 
 @torch.no_grad()

@@ -20,6 +20,8 @@ _OPTIONS = {
     **dict.fromkeys(("scale", "softcap"), "float?"),
     "causal": "bool?",
     "window": "SymInt[]?",
+    "chunk": "SymInt?",
+    "qv": "Tensor?",
 }
 _PARAMETERS = {
     "q": "Tensor",

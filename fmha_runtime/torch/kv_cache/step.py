@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from fmha_runtime.api import forward
-from fmha_runtime.errors import ArgumentError
-from fmha_runtime.packs.convention import MLA_DIMS
 from fmha_runtime.torch.kv_cache.arguments import Append, Cache
 from fmha_runtime.torch.kv_cache.places import Places
 from fmha_runtime.torch.kv_cache.rotary import Rotary
@@ -34,7 +32,7 @@ def append_and_attend(q: Tensor, cache: Cache, new: Append, batch: int, options:
     arguments = adapted(q, **places.arguments(screen, with_contents=False), **options)
     _validate(arguments)
     write(places, keys, k, v, screen.is_corrupt)
-    if arguments["k"].data_ptr() != cache.k.data_ptr() or arguments["v"].data_ptr() != cache.v.data_ptr():
+    if not all(_share_memory(arguments[name], given) for name, given in (("k", cache.k), ("v", cache.v))):
         arguments = adapted(q, **places.arguments(screen), **options)  # copies have to be made after the write
     return trimmed(forward.attention(**arguments), cache.v.shape[-1])
 
@@ -42,7 +40,7 @@ def append_and_attend(q: Tensor, cache: Cache, new: Append, batch: int, options:
 def _rotated(
     new: Append, places: Places, queries: Tokens, keys: Tokens, screen: Screen, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    is_masked = options.get("causal", False) or "window" in options
+    is_masked = options.get("causal", False) or "window" in options or "chunk" in options
     rotary = Rotary(cos=new.cos, sin=new.sin, interleaved=new.interleaved, queries_advance=is_masked)
     if new.rotary_seqlens is not None:
         rotary.screen("rotary_seqlens", new.rotary_seqlens, queries, keys, screen)
@@ -52,12 +50,10 @@ def _rotated(
     return rotary.apply(places.starts, queries, keys)
 
 
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return bool(a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())
+
+
 def _validate(arguments: dict[str, Any]) -> None:
-    """A plan checks all but the addresses, since its runs may bring others."""
-    forward.plan(**arguments)
-    q, k, v = arguments["q"], arguments["k"], arguments["v"]
-    for name, tensor in (("q", q), ("k_cache", k), ("v_cache", v)):
-        if tensor.data_ptr() % 16 and tensor.numel():
-            raise ArgumentError(f"{name} is at address {tensor.data_ptr():#x}; need a multiple of 16")
-    if q.shape[-1] == MLA_DIMS[0] and v.data_ptr() != k.data_ptr():
-        raise ArgumentError("at head dims 576/512, v_cache must be the view k_cache[..., :512]")
+    if forward.why_not(**arguments):
+        forward.attention(**arguments)  # raises the error, with its own type
