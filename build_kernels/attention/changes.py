@@ -99,8 +99,10 @@ class Changes:
             change.request(locate)
 
     def begin(self, patch: Patch) -> None:
-        for each in (*self._list, *filter(None, [self.dropper])):
-            each.begin(patch)
+        for change in self._list:
+            change.begin(patch)
+        if self.dropper:
+            self.dropper.begin(patch)
 
     def fetch(self, locate: Locate) -> None:
         for change in self._list:

@@ -21,7 +21,8 @@ from fmha_runtime.dtypes import ITEM_BYTES
 def points(held: Held, patch: Patch) -> Callable[[int, int], Point]:
     """Of each of a thread's scores."""
     row, column = ("key", "query") if held.holds_keys else ("query", "key")
-    shared, position = {"batch": patch.sequence, "shift": patch.shift}, held.position(patch)
+    shared: Point = {"batch": patch.sequence, "shift": patch.shift}
+    position = held.position(patch)
     return lambda r, i: {**shared, "head": patch.heads[r], row: patch.rows[r], column: position(i)}
 
 
@@ -42,11 +43,8 @@ class Functions(Change):
 
     def fetch(self, locate: Locate) -> None:
         for position, strip in self._strips.items():
-            patch, evaluation, indices = (
-                locate(),
-                Evaluation(self._applied),
-                self._applied.variant.steps[position].operands,
-            )
+            patch, evaluation = locate(), Evaluation(self._applied)
+            indices = self._applied.variant.steps[position].operands
             at = points(self.held, patch)
             rows = [[evaluation.step(i, at(r, 0)) for i in indices[:-1]] for r in range(self.held.rows)]
             strip.fetch(rows, patch.first_column)

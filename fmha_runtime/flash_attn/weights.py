@@ -15,7 +15,6 @@ from fmha_runtime.problem import dropout
 _TILE = 128
 
 
-@torch.no_grad()
 def signed_weights(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
     """Each weight over its row's largest, and negative if it was dropped. It is empty if there is no dropout.
 
@@ -23,6 +22,7 @@ def signed_weights(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
     """
     if "dropout" not in options:
         return q.new_empty(0)
+    q, k = q.detach(), k.detach()
     queries, keys = _sequences(q, options.get("cu_seqlens_q")), _sequences(k, options.get("cu_seqlens_k"))
     if "page_table" in options:
         tables = zip(options["page_table"], options["seqlens_k"].tolist(), strict=True)
@@ -31,11 +31,10 @@ def signed_weights(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
         max(int(options.get(f"max_seqlen_{x}", 0)), 0, *map(len, each)) for x, each in (("q", queries), ("k", keys))
     )
     signed = q.new_zeros(len(queries), q.shape[-2], *(length + -length % _TILE for length in longest))
+    least = torch.finfo(q.dtype).tiny * torch.finfo(q.dtype).eps  # a zero would lose its sign to a comparison
     for index, (own_q, own_k) in enumerate(zip(queries, keys, strict=True)):
         if len(own_q) and len(own_k):
-            weights = _weights(own_q, own_k, index, options).clamp_(
-                min=torch.finfo(q.dtype).tiny * torch.finfo(q.dtype).eps
-            )
+            weights = _weights(own_q, own_k, index, options).clamp_(min=least)
             signed[index, :, : len(own_q), : len(own_k)] = weights.where(_kept(weights, index, options), -weights)
     return signed
 

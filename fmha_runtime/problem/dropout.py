@@ -32,4 +32,4 @@ def _words(stream: int, positions: ArrayLike) -> Words:
     salt, start = divmod(stream, 2**32)
     counters = (np.asarray(positions, np.uint64) * DROPOUT_STEP + start) % 2**32
     products = counters * (counters ^ salt)
-    return (products ^ products >> 32 | 1).astype(np.uint32)
+    return np.asarray(products ^ products >> 32 | 1).astype(np.uint32)

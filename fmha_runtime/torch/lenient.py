@@ -106,7 +106,7 @@ def adapted(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None = None, **options
 
 
 def _with_values_as_keys(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, ...]:
-    """`qv` adds its product with the values to the scores. They are not copied if each key follows its value, as in MLA."""
+    """`qv` adds its product with the values to the scores. Nothing is copied if keys follow values, as in MLA."""
     if qv.shape != (*q.shape[:-1], v.shape[-1]):
         raise ArgumentError(f"qv has shape {tuple(qv.shape)}; need {(*q.shape[:-1], v.shape[-1])}")
     width, is_plain = v.shape[-1], not (is_traced(q, k, v) or k.requires_grad or v.requires_grad)

@@ -144,7 +144,7 @@ def _register(
         results = mapped(run, info.batch_size, _by_name(options, values), _by_name(options, axes))
         return results, (0,) * len(results)
 
-    def count(*values: Any, out_val: Any = None) -> int:
+    def count(*values: Any, out_val: Any = None) -> Any:
         arguments = _by_name(options, values)
         dims = arguments["k"].shape[-1], arguments["v"].shape[-1]
         return 2 * _scores(arguments) * sum(times * dim for times, dim in zip(products, dims, strict=True))
@@ -156,10 +156,7 @@ def _register(
 def _scores(arguments: Arguments) -> Any:
     """As torch counts its own: masks make no difference, and a packed sequence is as long as its hint says."""
     q, k = arguments["q"], arguments["k"]
-    if "page_table" in arguments:
-        keys = k.shape[1] * arguments["page_table"].shape[1]
-    else:
-        keys = k.shape[-3]
+    keys = k.shape[-3] * (arguments["page_table"].shape[1] if "page_table" in arguments else 1)
     return q.shape[:-1].numel() * min(keys, arguments.get("max_seqlen_k", keys))
 
 

@@ -12,7 +12,7 @@ from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch.handover import obstacle
 from fmha_runtime.torch.lenient import readable
 from fmha_runtime.transformers import documents, models
-from fmha_runtime.transformers.calls import Call, Dense, Options
+from fmha_runtime.transformers.calls import Dense, Options
 from fmha_runtime.transformers.masks import Mask, make_mask, mask_of
 from fmha_runtime.transformers.models import NAME
 from fmha_runtime.transformers.patterns import Pattern

@@ -79,7 +79,7 @@ class Mask(LazyTensor):
         return call
 
     def _derive(self, key: Any, make: Callable[[], Any]) -> Any:
-        """Made once for all layers. A compiled checkpoint may have no side effects, and the compiler merges work itself."""
+        """Made once for all layers, unless they are compiled: a checkpoint may then have no side effects."""
         if torch.compiler.is_compiling():
             return make()
         if key not in self._derived:

@@ -30,7 +30,7 @@ class Pattern:
     most_sequences: int = 1
     """In a row, whatever `begins` holds."""
     overlay: Tensor | None = None
-    """It broadcasts to (batch, heads, queries, slots). A further condition, for the masks that cannot be said without one."""
+    """A further condition, for the masks that need one. It broadcasts to (batch, heads, queries, slots)."""
 
     def is_windowed(self) -> bool:
         return self.left is not None or self.right is not None

@@ -64,7 +64,7 @@ class ChangedWeights(Weights):
         if general and self._spec.kind == "backward":
             with when(general.dbias.is_given & self._share.owns_rows):
                 write_gradient(general.dbias, held, self._patch(), self._spec.dtype)
-        emit(held.scores.read(), held.gradient and held.gradient.read())
+        emit(held.scores.read(), held.gradient.read() if held.gradient else None)
 
     def drop(self, weights: Registers) -> None:
         self._changes.drop(weights, self._patch)

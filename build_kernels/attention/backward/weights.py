@@ -90,7 +90,7 @@ class Weights:
             return weight * (dweight - self._of_query(DELTA, r, i))
 
         scores, gradient = self._held.scores, self._held.gradient
-        emit(scores.read(), gradient and self._held.each(dscore, scores.read(), gradient.read()))
+        emit(scores.read(), self._held.each(dscore, scores.read(), gradient.read()) if gradient else None)
 
     def drop(self, weights: Registers) -> None:
         """Dropout's part."""
