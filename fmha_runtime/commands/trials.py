@@ -16,6 +16,7 @@ from fmha_runtime.gpu.transfers import numpy_dtype
 from fmha_runtime.packs.manifest import Kernel, Spec
 
 KINDS = {"forward": 203, "narrow": 70, "decode": 1, "combine": 1, "merge": 1, "bounds": 1, "backward": 203}
+KINDS |= {"mask": 70, "bias": 70}
 """Each with a count of queries that makes the planner choose it. A backward kernel's companions run along with it."""
 
 _KEYS, _HEADS, _KV_HEADS, _PAGE = 331, 2, 1, 16
@@ -54,6 +55,21 @@ class _Inputs:
     def options(self) -> dict[str, Any]:
         return {"causal": True, "softcap": 2.0 if self.spec.biased else None}
 
+    @property
+    def by_score(self) -> dict[str, Any]:
+        """For a general kernel, a bias and a mask. The length of their rows is odd, so the bias has to be copied."""
+        kind, shape = self.spec.kind, (len(self.q), len(self.k))
+        values = round_to(np.random.default_rng(1).standard_normal(shape), self.spec.dtype)
+        arrays = {"bias": values.astype(numpy_dtype(self.spec.dtype)), "mask": values > -1}
+        return {name: array for name, array in arrays.items() if self.spec.general or kind == name}
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(**self.options, **{name: array[None] for name, array in self.by_score.items()})
+
+    def upload_options(self) -> dict[str, Any]:
+        return self.options | {name: DeviceArray.from_numpy(array) for name, array in self.by_score.items()}
+
     def upload(self, q: Floats, k: Floats, v: Floats) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
         keys, values = _upload(k, self.spec.kv_dtype), _upload(v, self.spec.kv_dtype)
         if self.spec.values_in_keys:
@@ -62,30 +78,29 @@ class _Inputs:
 
 
 def _forward(inputs: _Inputs) -> Verdict:
-    """On contiguous keys, and on pages in reverse order."""
+    """On contiguous keys; and, unless there is a bias or a mask, with packed queries on pages in reverse order."""
     spec, (q, k, v) = inputs.spec, (inputs.q, inputs.k, inputs.v)
-    options: dict[str, Any] = inputs.options | {"num_splits": 3 if spec.kind == "combine" else None, "return_lse": True}
+    options = inputs.upload_options() | {"num_splits": 3 if spec.kind == "combine" else None, "return_lse": True}
     pages = [np.pad(x, ((0, -len(x) % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *x.shape[1:])[::-1] for x in (k, v)]
     paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [len(k)], "cu_seqlens_q": [0, len(q)]}
     paged: dict[str, Any] = options | {name: _upload(x, "int32") for name, x in paging.items()}
-    results = [
-        attention(*inputs.upload(q[None], k[None], v[None]), **options),
-        attention(*inputs.upload(q, pages[0], pages[1]), **paged),
-    ]
+    results = [attention(*inputs.upload(q[None], k[None], v[None]), **options)]
+    if not inputs.by_score:
+        results.append(attention(*inputs.upload(q, pages[0], pages[1]), **paged))
     if spec.kind == "merge":  # a result merged with itself is the same
         results = [merge_states([out, out], [lse, lse]) for out, lse in results]
-    reference = Reference(**inputs.options)
-    exact, plain = (reference.attend(q, k, v, precision=p)[0] for p in (Precision(), Precision.plain(spec.dtype)))
+    precisions = Precision(), Precision.plain(spec.dtype)
+    exact, plain = (inputs.reference.attend(q, k, v, precision=each)[0] for each in precisions)
     errors = [np.abs(_download(out) - exact).max() for out, _ in results]
     return float(np.max(errors)), allowed_error(exact, plain, results[0][0].dtype)
 
 
 def _backward(inputs: _Inputs) -> Verdict:
     """Of the gradient that is nearest its limit."""
-    dtype, operands, reference = inputs.spec.dtype, (inputs.q, inputs.k, inputs.v), Reference(**inputs.options)
+    dtype, operands, reference = inputs.spec.dtype, (inputs.q, inputs.k, inputs.v), inputs.reference
     out, lse = reference.attend(*operands)
     dout, q, k, v, out_array = (_upload(x[None], dtype) for x in (inputs.dout, *operands, out))
-    found = attention_backward(dout, q, k, v, out_array, _upload(lse[None], "float32"), **inputs.options)
+    found = attention_backward(dout, q, k, v, out_array, _upload(lse[None], "float32"), **inputs.upload_options())
     exact, plain = (reference.gradients(inputs.dout, *operands, dtype=each) for each in ("float64", dtype))
     verdicts = [
         (float(np.abs(_download(got) - right).max()), allowed_error(right, rough, dtype, times=3))

@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Has the arguments and the meaning of torch's, which takes the calls that we cannot. Each reason is logged once."""
+    """Has the arguments and the meaning of torch's, which gets the calls that we cannot take."""
     reason = _misfit(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     if reason is None:
         dtype, is_general = _common_dtype(query, key, value), attn_mask is not None or dropout_p > 0

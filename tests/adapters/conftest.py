@@ -29,3 +29,10 @@ def jax_device(device):
     else:
         with on_host.jax_buffers(device):
             yield "cpu"
+
+
+@pytest.fixture
+def handovers(caplog, monkeypatch):
+    """Gives the reasons that have been logged for handing calls over to torch."""
+    monkeypatch.setattr("fmha_runtime.torch.handover._logged", set())
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "fmha_runtime"]

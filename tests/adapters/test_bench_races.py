@@ -5,13 +5,26 @@ from dataclasses import replace
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
-from fmha_runtime.commands.bench import PEERS, llama, lopsided, measure, serving, shapes, supervisor, timing, vllm  # noqa: E402
-from fmha_runtime.commands.bench.race import Entrant, race  # noqa: E402
-from fmha_runtime.commands.bench.report import Row  # noqa: E402
-from fmha_runtime.commands.bench.serving_cells import FP8, ServingCell  # noqa: E402
-from fmha_runtime.commands.bench.serving_peers import BackEnd  # noqa: E402
+import torch
+
+from fmha_runtime.commands.bench import (
+    PEERS,
+    llama,
+    lopsided,
+    masks,
+    measure,
+    serving,
+    shapes,
+    supervisor,
+    timing,
+    vllm,
+)
+from fmha_runtime.commands.bench.race import Entrant, race
+from fmha_runtime.commands.bench.report import Row
+from fmha_runtime.commands.bench.serving_cells import FP8, ServingCell
+from fmha_runtime.commands.bench.serving_peers import BackEnd
 
 WATCH = supervisor.Watch(lambda message: None, {})
 
@@ -44,6 +57,15 @@ def test_a_wrong_or_refusing_entrant_gets_no_time():
 def test_shapes_agree_with_sdpa(monkeypatch):
     monkeypatch.setattr(shapes, "SHAPES", [shapes.Shape("small", 1, 20, 2, 64, causal=True, kv_heads=1)])
     assert notes(shapes.jobs("shapes", ["fa2"], 1)) == [{"FA2": "", "ours": ""}] * 2
+
+
+@pytest.mark.parametrize("index", [0, 4, 7])
+def test_masks_agree_with_sdpa(monkeypatch, index):
+    cell = masks.CELLS[index]
+    small = replace(cell.shape, batch=2, queries=20, heads=1)
+    monkeypatch.setattr(masks, "CELLS", [replace(cell, shape=small)])
+    monkeypatch.setattr(shapes, "BACK_ENDS", {"math": shapes.SDPBackend.MATH})
+    assert notes(masks.jobs("masks", ["math"], 1)) == [{"math": "", "ours": ""}] * 2
 
 
 @pytest.mark.parametrize("is_paged", [True, False])

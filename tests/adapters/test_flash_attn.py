@@ -1,7 +1,5 @@
 """FlashAttention-2's and -3's functions. Options are passed by position wherever their order is the point."""
 
-import inspect
-
 import pytest
 
 pytest.importorskip("torch")
@@ -12,6 +10,7 @@ import torch
 import fmha_runtime as fmha
 from fmha_runtime import flash_attn as fa2
 from fmha_runtime import flash_attn_interface as fa3
+from fmha_runtime.flash_attn import bert_padding
 from tests.adapters import plain
 from tests.adapters.plain import check, integers, normal
 
@@ -234,28 +233,60 @@ def test_combine(torch_device, dim):
         fa3.flash_attn_combine(outs, lses, given[..., :8])
 
 
-LACKING = {
-    "dropout_p": 0.1,
-    "qv": torch.zeros(1),
-    "attention_chunk": 8,
-    "pack_gqa": False,
-    "sm_margin": 4,
-    "seqused_q": torch.zeros(1),
-    "scheduler_metadata": torch.zeros(1),
-}
+def test_dropout_shows_the_weights_that_it_dropped(qkv):
+    def ours(qkv):
+        out, _, shown["weights"] = fa2.flash_attn_qkvpacked_func(qkv, 0.25, return_attn_probs=True)
+        return out
+
+    def reference(qkv):
+        q, k, v = qkv[0, :, :, 0].unbind(1)
+        return ((q @ k.T / 8).softmax(1) * (shown["weights"][0, 0, :24, :24] > 0) / 0.75 @ v)[None, :, None]
+
+    shown = {}
+    check(ours, reference, qkv)
+    assert 0.15 < (shown["weights"] < 0).sum() / 24**2 < 0.35
 
 
-@pytest.mark.parametrize(
-    ("function", "option"),
-    [
-        (function, option)
-        for module in (fa2, fa3)
-        for function in map(vars(module).get, module.__all__)
-        for option in inspect.signature(function).parameters
-        if option in LACKING
-    ],
-)
-def test_an_option_that_we_lack_is_named(function, option):
-    required = [None for each in inspect.signature(function).parameters.values() if each.default is each.empty]
-    with pytest.raises(fmha.ArgumentError, match=f"^{option} was given"):
-        function(*required, **{option: LACKING[option]})
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (64, 512)])
+def test_qv_adds_its_product_with_the_values(torch_device, dim, value_dim):
+    q, qv = (normal(torch_device, 1, 3, 2, each) for each in (dim, value_dim))
+    v, k = normal(torch_device, 1, 20, 1, value_dim + dim).split((value_dim, dim), 3)
+
+    def reference(q, k, v, qv):
+        return plain.attention(torch.cat((q, qv), 3), torch.cat((k, v), 3), v)[0]
+
+    for function in (fa3.flash_attn_func, fa3.flash_attn_with_kvcache):
+        check(lambda *x, function=function: function(*x[:3], qv=x[3]), reference, q, k, v, qv, gradients=False)
+
+
+def test_chunks_and_used_queries(torch_device, qkv):
+    bounds, used = integers(torch_device, *BOUNDS), integers(torch_device, 9, 4)
+    check(
+        lambda qkv: fa3.flash_attn_qkvpacked_func(qkv, attention_chunk=12)[0],
+        lambda qkv: plain.packed(*qkv[0].unbind(1), (0, 12, 24), (0, 12, 24))[0],
+        qkv,
+    )
+    check(
+        lambda qkv: fa3.flash_attn_varlen_func(*qkv.unbind(1), bounds, bounds, 15, 15, used, causal=True)[:13],
+        lambda qkv: plain.packed(*qkv.unbind(1), (0, 9, 13), BOUNDS, causal=True)[0],
+        qkv[0],
+    )
+
+
+def test_hints_for_the_planner_change_nothing(torch_device, qkv):
+    lengths = integers(torch_device, 24)
+    hints = {"scheduler_metadata": fa3.get_scheduler_metadata(1, 24, 24, 1, 1, 64, lengths), "sm_margin": 4}
+    out = fa3.flash_attn_with_kvcache(*qkv.unbind(2), cache_seqlens=lengths, pack_gqa=False, **hints)
+    assert_same(out, fa3.flash_attn_with_kvcache(*qkv.unbind(2), cache_seqlens=lengths))
+
+
+def test_padding_is_taken_out_and_put_back():
+    rows, mask = torch.arange(6.0).view(2, 3, 1).requires_grad_(), torch.tensor([[0, 1, 1], [1, 0, 0]])
+    tokens, indices, bounds, longest, used = bert_padding.unpad_input(rows, mask, torch.tensor([[0] * 3, [0, 1, 0]]))
+    assert [x.flatten().tolist() for x in (tokens, bounds, used)] == [[1, 2, 3, 4], [0, 2, 4], [2, 1]]
+    assert (longest, bounds.dtype) == (2, torch.int32)
+    restored = bert_padding.pad_input(tokens, indices, 2, 3)
+    assert restored.flatten().tolist() == [0, 1, 2, 3, 4, 0]
+    assert torch.autograd.grad(restored.sum(), rows)[0].flatten().tolist() == [0, 1, 1, 1, 1, 0]
+    tokens, _, bounds, longest = bert_padding.unpad_input_for_concatenated_sequences(rows, mask.flip(1))
+    assert (tokens.flatten().tolist(), bounds.tolist(), longest) == ([0, 1, 3], [0, 1, 2, 3], 1)

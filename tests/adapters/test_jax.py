@@ -179,3 +179,26 @@ def test_what_cannot_be_traced_or_differentiated_is_refused():
     paging = {"page_table": np.int32([[0]]), "seqlens_k": np.int32([9])}
     with pytest.raises(ValueError, match="page_table has no backward"):
         jax.jit(jax.grad(lambda q: attention(q, k[:, :16], v[:, :16], **paging).sum()))(q)
+
+
+def test_a_bias_gets_its_gradient_and_dropout_follows_its_key():
+    (q, k, v), (dout, bias), key = qkv(1), normal((1, 20, 2, 64), (2, 20, 33)), jax.random.key(3)
+    options = {"mask": np.arange(33) % 5 > 0, "dropout": 0.3}
+
+    @jax.jit
+    def step(key, *primals):
+        def layer(q, k, v, bias):
+            return attention(q, k, v, bias=bias, dropout_key=key, deterministic=True, **options)
+
+        out, pull = jax.vjp(layer, *primals)
+        return out, *pull(dout)
+
+    seed = np.asarray(jax.random.bits(key, (2,), jnp.uint32))
+    given = {name: on_device(x) for name, x in {"q": q, "k": k, "v": v, "bias": bias, "dropout_seed": seed}.items()}
+    given |= {name: on_device(value) for name, value in options.items()}
+    out, lse = fmha.attention(**given, return_lse=True)
+    found = fmha.attention_backward(on_device(dout), **given, out=out, lse=lse, deterministic=True, return_dbias=True)
+    assert_same(step(key, q, k, v, bias), [x.numpy() for x in (out, found.dq, found.dk, found.dv, found.dbias)])
+    assert not np.array_equal(step(jax.random.key(4), q, k, v, bias)[0], out.numpy())
+    with pytest.raises(fmha.ArgumentError, match="without dropout_key"):
+        attention(q, k, v, dropout=0.1)

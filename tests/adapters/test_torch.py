@@ -12,7 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fmha_runtime as fmha
-from fmha_runtime.torch import attention, attention_by_head, operators, passes
+from fmha_runtime.torch import attention, operators, passes
+from fmha_runtime.torch.routes import attention_by_head
 from tests.adapters import plain
 from tests.adapters.plain import check, integers, normal
 
@@ -215,7 +216,7 @@ def test_compiled_cuda_graphs(qkv):
         (lambda q: {"alibi_slopes": q.new_ones(2).float().requires_grad_()}, "alibi_slopes needs a gradient"),
         (lambda q: {"variant": "bias", "aux": (q,)}, "aux0 needs a gradient"),
         (lambda q: {"out": torch.empty_like(q)}, "out was given"),
-        (lambda q: {"dropout": 0.1}, "no option dropout"),
+        (lambda q: {"dropout_p": 0.1}, "no option dropout_p"),
         (lambda q: {"window": 3}, "window is 3"),
         (lambda q: {"seqlens_k": [3]}, "seqlens_k is a list"),
         (lambda q: {"k": None}, "k is a NoneType"),

@@ -10,6 +10,7 @@ from transformers import masking_utils
 
 import fmha_runtime as fmha
 import fmha_runtime.transformers
+from tests.adapters import architectures
 from tests.adapters.plain import assert_accurate
 from tests.adapters.small_models import (
     CACHE,
@@ -172,16 +173,10 @@ def test_the_positions_of_padding_mark_no_document(torch_device, family, padding
 
 def test_what_cannot_be_honoured_is_refused(torch_device):
     ours, ids = models("llama", torch_device)[0], tokens(torch_device)
-    x, embeddings = torch.ones(1, 1, 4, 64, dtype=torch.bfloat16, device=torch_device), ours.model.embed_tokens(ids)
     bounds = {f"cu_seq_lens_{side}": torch.tensor([0, 36]) for side in "qk"}
-
     too_long = (torch.arange(20, device=torch_device) > 0).expand(2, -1)
     refusals = {
-        "takes no custom mask": lambda: ours(ids, attention_mask=embeddings.new_zeros(2, 1, 18, 18)),
-        "output_attentions": lambda: ours(ids, output_attentions=True),
         "given with padding": lambda: ours(ids, attention_mask=ids.new_tensor(PADDINGS["left"]), **bounds),
-        "dropout": lambda: fmha_runtime.transformers.attention(ours, x, x, x, None, dropout=0.1),
-        "position_bias": lambda: fmha_runtime.transformers.attention(ours, x, x, x, None, position_bias=x),
         "without cu_seq_lens_k": lambda: ours(ids, cu_seq_lens_q=bounds["cu_seq_lens_q"]),
         "need a .batch, seq. padding mask": lambda: ours(ids, attention_mask=ids.new_ones(2, 18, 18)),
         "18 keys, and attention_mask has 20": lambda: ours(ids, attention_mask=too_long, use_cache=False),
@@ -189,3 +184,20 @@ def test_what_cannot_be_honoured_is_refused(torch_device):
     for message, attempt in refusals.items():
         with pytest.raises(fmha.FmhaError, match=message):
             attempt()
+
+
+def test_a_model_with_attention_of_its_own_says_so():
+    with pytest.raises(fmha.ArgumentError, match="Bloom.* cannot use an attention interface"):
+        transformers.AutoModel.from_config(transformers.BloomConfig(vocab_size=8), attn_implementation="fmha_aot")
+
+
+def test_image_tokens_see_each_other(torch_device, handovers):
+    def run(model):
+        ids = tokens(torch_device, length=9) + 60
+        ids[:, 2:6] = model.config.image_token_index
+        pixels = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(torch_device, model.dtype)
+        return model(ids, pixel_values=pixels, token_type_ids=(ids < 60).long()).logits
+
+    with torch.no_grad():
+        architectures.assert_agree(*map(run, architectures.models("gemma3", torch_device, mm_tokens_per_image=4)))
+    assert not handovers()

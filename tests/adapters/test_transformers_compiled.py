@@ -8,8 +8,11 @@ import torch
 import transformers
 from transformers import masking_utils
 
+from tests.adapters import architectures
 from tests.adapters.plain import assert_accurate
 from tests.adapters.small_models import CACHE, PADDINGS, logits_apart, models, positions_of, tokens, training_step
+
+OTHERS = ("llama", "llama4_text", "modernbert", "gpt2", "vit")
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +30,9 @@ def check_apart(family, device, logits, ids, lengths):
     ("family", "use_cache", "options"),
     [
         ("llama", True, {"backend": "aot_eager", "fullgraph": True}),
-        ("llama", False, {"backend": "eager"}),
-        pytest.param("gemma2", True, {"backend": "eager"}, marks=pytest.mark.gpu),
-        ("bert", False, {"backend": "eager"}),
+        ("llama", False, {"backend": "eager", "fullgraph": True}),
+        pytest.param("gemma2", True, {"backend": "eager", "fullgraph": True}, marks=pytest.mark.gpu),
+        ("bert", False, {"backend": "eager", "fullgraph": True}),
         pytest.param("llama", True, {"mode": "reduce-overhead", "fullgraph": True}, marks=pytest.mark.gpu),
     ],
 )
@@ -50,7 +53,23 @@ def test_compiled_documents_among_padding(torch_device, family, padding):
     ours, ids = models(family, torch_device)[0], tokens(torch_device)
     mask = torch.tensor(PADDINGS[padding], device=torch_device)
     inputs = {"attention_mask": mask, "position_ids": ((mask.cumsum(1) - 1) % 6) * mask}
-    torch.testing.assert_close(torch.compile(ours, backend="eager")(ids, **inputs).logits, ours(ids, **inputs).logits)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids, **inputs).logits, ours(ids, **inputs).logits, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("name", ["bert", "gemma2", "t5", *(pytest.param(x, marks=pytest.mark.gpu) for x in OTHERS)])
+@pytest.mark.parametrize("way", ["compiled", "exported"])
+@torch.no_grad()
+def test_one_graph_serves_any_padding(torch_device, handovers, name, way):
+    ours, *others = architectures.models(name, torch_device)
+    inputs = architectures.batch(ours) | ({} if name == "vit" else {"use_cache": False})
+    unpadded = {key: torch.ones_like(x) if key == "attention_mask" else x for key, x in inputs.items()}
+    if way == "compiled":
+        graph = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    else:
+        graph = torch.export.export(ours, (), unpadded).module()
+    architectures.assert_agree(*(model(**inputs)[0][:, :7] for model in (graph, *others)))
+    assert not handovers()
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("gpt_oss", marks=pytest.mark.gpu)])

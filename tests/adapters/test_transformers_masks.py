@@ -1,7 +1,6 @@
 """One layer, against plain attention under the mask that transformers makes for sdpa from the same arguments."""
 
 import itertools
-import logging
 import warnings
 
 import pytest
@@ -24,18 +23,11 @@ fmha_runtime.transformers.register()
 
 LAYER = torch.nn.Module()
 CAUSAL, BIDIRECTIONAL = hf.causal_mask_function, hf.bidirectional_mask_function
+TOO_WIDE = 520
 WINDOW = hf.sliding_window_causal_mask_function(3)
 
 
-@pytest.fixture
-def handovers(caplog, monkeypatch):
-    """Gives the reasons that have been logged."""
-    monkeypatch.setattr(handover, "_logged", set())
-    caplog.set_level(logging.WARNING, "fmha_runtime")
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "fmha_runtime"]
-
-
-def masked_attention(q, k, v, sees, sinks=None, softcap=None):
+def masked_attention(q, k, v, sees, sinks=None, softcap=None, bias=0):
     """A query that sees no key gets zeros."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = (q * q.shape[3] ** -0.5 @ k.mT).to(torch.promote_types(q.dtype, torch.float32))
@@ -43,7 +35,7 @@ def masked_attention(q, k, v, sees, sinks=None, softcap=None):
         scores = softcap * torch.tanh(scores / softcap)
     sinks = scores.new_full((1,), -1e30) if sinks is None else sinks.to(scores.dtype)
     sinks = (sinks[:, None, None] if sinks.ndim == 1 else sinks).expand(*scores.shape[:3], 1)
-    weights = torch.cat((scores.masked_fill(~sees, -torch.inf), sinks), -1).softmax(-1)[..., :-1]
+    weights = torch.cat(((scores + bias).masked_fill(~sees, -torch.inf), sinks), -1).softmax(-1)[..., :-1]
     return (weights.to(v.dtype) @ v).transpose(1, 2)
 
 
@@ -118,13 +110,11 @@ ON_THE_KERNELS = {
         d, hf.or_masks(CAUSAL, hf.blockwise_overlay(digits(d, "011000") - 1)), "111111", queries=2
     ),
     "a local_size that is only a hint": lambda d: request(d, BIDIRECTIONAL, "01111111", queries=4, local_size=2),
-}
-HANDED_OVER = {
-    "a window lies over holes": lambda d: request(d, WINDOW, "11010001", "01111111"),
-    "runs of padding": lambda d: request(d, CAUSAL, "10" * 10),
-    "overlay": lambda d: request(d, hf.or_masks(WINDOW, lambda b, h, q, k: k < 2), "01111111", use_vmap=True),
-    "has an overlay": lambda d: request(d, hf.or_masks(CAUSAL, hf.blockwise_overlay(digits(d, "01110") - 1)), "11111"),
-    "mask has an overlay": lambda d: request(d, packed(BIDIRECTIONAL, digits(d, "001100")), "111111", use_vmap=True),
+    "a window over holes": lambda d: request(d, WINDOW, "11010001", "01111111"),
+    "many runs of padding": lambda d: request(d, CAUSAL, "10" * 10),
+    "an overlay": lambda d: request(d, hf.or_masks(WINDOW, lambda b, h, q, k: k < 2), "01111111", use_vmap=True),
+    "image tokens": lambda d: request(d, hf.or_masks(CAUSAL, hf.blockwise_overlay(digits(d, "01110") - 1)), "11111"),
+    "labels that return": lambda d: request(d, packed(BIDIRECTIONAL, digits(d, "001100")), "111111", use_vmap=True),
 }
 
 
@@ -134,16 +124,58 @@ def test_a_mask_that_the_kernels_serve(torch_device, handovers, case):
     assert not handovers()
 
 
-@pytest.mark.parametrize("reason", HANDED_OVER)
+@pytest.mark.parametrize("case", ["a window over holes", "chunks", "an overlay"])
 @pytest.mark.parametrize("scores", ["plain", "changed", "changed, in blocks"])
-def test_a_mask_that_is_handed_over(torch_device, handovers, monkeypatch, reason, scores):
+def test_a_layer_that_is_handed_over(torch_device, handovers, monkeypatch, case, scores):
     if "blocks" in scores:
         monkeypatch.setattr(handover, "_MOST_SCORES", 40)
     keywords = {} if scores == "plain" else {"softcap": 1.0, "s_aux": torch.tensor([0.0, 2.0], device=torch_device)}
     for _ in range(2):
-        check_layer(HANDED_OVER[reason](torch_device), gradients=True, **keywords)
+        check_layer(ON_THE_KERNELS[case](torch_device), dim=TOO_WIDE, gradients=True, **keywords)
     (logged,) = handovers()
-    assert reason in logged
+    assert f"head dim {TOO_WIDE}" in logged
+
+
+@pytest.mark.parametrize("case", ["padding on both sides", "documents", "a padded static cache"])
+@pytest.mark.parametrize("dim", [64, TOO_WIDE])
+def test_a_position_bias_gets_its_gradient(torch_device, case, dim):
+    asked = ON_THE_KERNELS[case](torch_device)
+    mask, sees = make_mask(**asked), hf.sdpa_mask(**asked, allow_is_causal_skip=False)
+    check(
+        lambda q, k, v, bias: attention(LAYER, q, k, v, mask, position_bias=bias)[0],
+        lambda q, k, v, bias: masked_attention(q, k, v, sees, bias=bias),
+        *inputs_for(asked, dim),
+        normal(torch_device, 1, 2, asked["q_length"], asked["kv_length"]),
+    )
+
+
+@pytest.mark.parametrize("is_boolean", [True, False])
+def test_a_mask_of_four_axes(torch_device, handovers, is_boolean):
+    inputs = inputs_for(request(torch_device, None, "1" * 9, "1" * 9))
+    sees = (normal(torch_device, 2, 1, 9, 9) > 0) | torch.eye(9, dtype=torch.bool, device=torch_device)
+    given = sees if is_boolean else torch.where(sees, 0, torch.finfo(torch.bfloat16).min).bfloat16()
+    check(lambda *x: attention(LAYER, *x, given)[0], lambda *x: masked_attention(*x, sees), *inputs)
+    assert not handovers()
+
+
+def test_sparse_indices(torch_device, handovers):
+    asked = request(torch_device, CAUSAL, "1111")
+    indices = digits(torch_device, "12", "20", "13", "42")[None] - 1
+    sees = digits(torch_device, "1000", "0100", "1010", "0101").bool()
+    check(
+        lambda *x: attention(LAYER, *x, make_mask(**asked), indices=indices)[0],
+        lambda *x: masked_attention(*x, sees),
+        *inputs_for(asked),
+    )
+    assert not handovers()
+
+
+def test_a_model_may_compute_with_its_mask(torch_device):
+    asked = ON_THE_KERNELS["chunks"](torch_device)
+    mask, sees = make_mask(**asked), hf.sdpa_mask(**asked)
+    for use in (lambda x: ~x, lambda x: x[:, :, -1], lambda x: x.float() - 1, lambda x: torch.where(x, 1, 2)):
+        assert torch.equal(use(mask), use(sees))
+    assert (mask.shape, mask.dtype) == (sees.shape, sees.dtype)
 
 
 @pytest.mark.parametrize(
@@ -227,27 +259,11 @@ def test_documents_that_cannot_be_read(torch_device, handovers, monkeypatch, tol
     asked = request(torch_device, CAUSAL if keywords else packed(CAUSAL, labels), "111111", "111111")
     with torch.set_grad_enabled(is_training):
         check_layer(asked, labels=labels, gradients=is_training, **keywords)
-    assert len(handovers()) == is_training
+    assert not handovers()
 
 
-def test_a_capture_does_not_start_cudnn(torch_device, monkeypatch):
-    """The warm-up could read the mask, so it ran on our kernels."""
-    for module in (masks, handover):
-        monkeypatch.setattr(module, "is_capturing", lambda device: True)
-    real, allowed = handover.scaled_dot_product_attention, []
-
-    def watched(*arguments, **keywords):
-        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return real(*arguments, **keywords)
-
-    monkeypatch.setattr(handover, "scaled_dot_product_attention", watched)
-    check_layer(request(torch_device, CAUSAL, "01111"))
-    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
-
-
-def test_a_compiled_handover_is_one_graph(torch_device, monkeypatch):
-    monkeypatch.setattr(handover, "is_capturing", lambda device: torch.cuda.is_current_stream_capturing())
-    q, k, v = normal(torch_device, 3, 1, 2, 5, 512)
+def test_a_compiled_handover_is_one_graph(torch_device):
+    q, k, v = normal(torch_device, 3, 1, 2, 5, TOO_WIDE)
     compiled = torch.compile(lambda: attention(LAYER, q, k, v, None)[0], backend="eager", fullgraph=True)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
     torch.testing.assert_close(compiled(), expected, atol=0.02, rtol=0.02)
@@ -263,8 +279,8 @@ def test_a_sink_for_each_query(torch_device):
     check_layer(request(torch_device, CAUSAL, "01111"), sinks=2 * normal(torch_device, 1, 2, 5, 1))
 
 
-@pytest.mark.parametrize(("dim", "is_handed_over"), [(20, False), (512, True)])
-def test_a_head_dim_that_no_kernel_has(torch_device, handovers, dim, is_handed_over):
+@pytest.mark.parametrize(("dim", "is_handed_over"), [(20, False), (512, False), (TOO_WIDE, True)])
+def test_an_unusual_head_dim(torch_device, handovers, dim, is_handed_over):
     bounds = torch.tensor([0, 2, 5], device=torch_device)
     asked, labels = request(torch_device, CAUSAL, "11111"), digits(torch_device, "00111")
     check_layer(asked, dim=dim, labels=labels, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
@@ -308,7 +324,7 @@ def test_a_long_sequence_makes_no_square_mask(torch_device):
     functions = (WINDOW, chunks(torch_device, 8192, 5), packed(BIDIRECTIONAL, slots // 1000))
     for function, padding in itertools.product(functions, (None, slots >= 5)):
         mask = make_mask(1, 1 << 20, 1 << 20, mask_function=function, attention_mask=padding, device=slots.device)
-        assert not isinstance(mask.call, handover.HandedOver)
+        assert not mask.call.has_mask
 
 
 @pytest.mark.gpu

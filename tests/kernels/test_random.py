@@ -74,6 +74,29 @@ def for_serving(rng, longest, is_hopper):
     return options
 
 
+def with_further_options(rng, longest):
+    """Dense, as a bias and a mask need."""
+    options = for_both_passes(rng, longest)
+    batch, shapes = len(options["len_q"]), [None, None, "bhqk", "hqk", "bqk", "qk", "bk", "k", "bhq"]
+    options |= {
+        "len_q": (max(length(rng, longest), 1),) * batch,
+        "len_k": options["len_k"] if options["capacity"] else max(length(rng, longest), 1),
+        "packed": False,
+        "unowned": (0, 0),
+        "bias": rng.choice(shapes),
+        "bias_dtype": rng.choice([None, None, "float32"]),
+        "mask": rng.choice(shapes),
+        "mask_kind": rng.choice(["random", "ranges"]),
+        "dropout": rng.choice([0.0, 0.0, 0.1, 0.6]),
+        "chunk": rng.choice([None, None, None, rng.randint(1, longest)]),
+        "top_left": options["offsets"] is None and rng.random() < 0.3,
+        "unused": rng.choice([None, None, None, 3, 70]),
+    }
+    if rng.random() < 0.1:
+        options |= {"dim": 8 * rng.randint(33, 64), "value_dim": rng.choice([64, 320, 512])}
+    return options
+
+
 def draws(device, batch):
     """A generator for each case, and the longest sequence that there is time for."""
     count, longest = (ON_GPU, 500) if device.is_gpu else (IN_INTERPRETER, 140)
@@ -93,6 +116,18 @@ def test_backward(device, batch):
     for rng, longest in draws(device, batch):
         problem = Problem.of(Case(**for_both_passes(rng, min(longest, 300))), dlse=rng.random() < 0.5)
         problem.verify(problem.run(deterministic=rng.random() < 0.5), with_slack=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("batch", range(2 * BATCHES, 2 * BATCHES + BATCHES // 2))
+def test_biases_masks_and_dropout(device, batch):
+    for rng, longest in draws(device, batch):
+        case = Case(**with_further_options(rng, min(longest, 300)))
+        if batch % 2:
+            check(case)
+        else:
+            problem = Problem.of(case, dlse=rng.random() < 0.5)
+            problem.verify(problem.run(deterministic=rng.random() < 0.5), with_slack=True)
 
 
 @pytest.mark.hopper

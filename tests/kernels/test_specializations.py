@@ -25,11 +25,13 @@ def case_for(kernel):
         value_dim=spec.value_dim,
         dtype=spec.dtype,
         kv_dtype=spec.kv_dtype,
-        values_in_keys=spec.head_dim > 256,
+        values_in_keys=spec.values_in_keys,
         causal=True,
         softcap=4.0 if spec.biased else None,
         alibi=spec.biased,
     )
+    if spec.general:
+        return replace(case, len_q=kernel.tile_q + 5, len_k=2 * kernel.tile_k + 37, bias="qk", mask="k", dropout=0.1)
     if spec.kind == "narrow":
         return replace(case, len_k=(2 * kernel.tile_k - 7, 3))
     return replace(case, len_q=(3, 4), heads=3, page_size=16) if spec.kind == "decode" else case

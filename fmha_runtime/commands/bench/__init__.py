@@ -20,6 +20,7 @@ RACES = {
     "host": "host",
     "shapes": "shapes",
     "eager": "shapes",
+    "masks": "masks",
     "end-to-end": "llama",
     "lopsided": "lopsided",
     "serving": "serving",

@@ -64,7 +64,7 @@ SHAPES = (
 )
 
 
-def _call(forward: Callable[..., Tensor], tensors: Sequence[Tensor], trains: bool) -> Call:
+def timed_call(forward: Callable[..., Tensor], tensors: Sequence[Tensor], trains: bool) -> Call:
     *inputs, dout = tensors
     if not trains:
         return lambda: [forward(*inputs)]
@@ -72,7 +72,7 @@ def _call(forward: Callable[..., Tensor], tensors: Sequence[Tensor], trains: boo
     return lambda: torch.autograd.grad(forward(*leaves), leaves, dout)
 
 
-def _by_head(tensors: Sequence[Tensor]) -> list[Tensor]:
+def by_head(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
@@ -80,14 +80,17 @@ def entrants(shape: Shape, peers: Sequence[str], trains: bool, **options: Any) -
     """Each side gets the same memory, in the order of axes that it asks for."""
     tensors = shape.tensors()
     sdpa = partial(scaled_dot_product_attention, is_causal=shape.causal, enable_gqa=shape.kv_heads is not None)
-    theirs = partial(_call, sdpa, _by_head(tensors), trains)
-    lineup = [
-        Entrant(name, theirs, peer=True, setting=partial(sdpa_kernel, back_end), arrange=_by_head)
+    theirs = back_ends(partial(timed_call, sdpa, by_head(tensors), trains), peers, by_head)
+    ours = partial(attention, causal=shape.causal, **options)
+    return [*theirs, Entrant(OURS, partial(timed_call, ours, tensors, trains), arrange=list)]
+
+
+def back_ends(make: Callable[[], Call], peers: Sequence[str], arrange: Any) -> list[Entrant]:
+    return [
+        Entrant(name, make, peer=True, setting=partial(sdpa_kernel, back_end), arrange=arrange)
         for name, back_end in BACK_ENDS.items()
         if name.lower() in peers
     ]
-    ours = partial(attention, causal=shape.causal, **options)
-    return [*lineup, Entrant(OURS, partial(_call, ours, tensors, trains), arrange=list)]
 
 
 def jobs(suite: str, peers: Sequence[str], rounds: int) -> list[Job]:
