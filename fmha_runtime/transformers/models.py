@@ -34,9 +34,10 @@ def screen() -> None:
 
 def _name_for(model: Any) -> str:
     kind = type(model)
-    if not kind._can_set_attn_implementation() and _has_source(kind):
+    source = _source(kind)
+    if source and (not kind._can_set_attn_implementation() or "_ATTENTION_CLASSES[" in source):
         reason = f"{kind.__name__} has attention of its own, and cannot use an attention interface"
-    elif _has_source(kind) and "block_indices=" in inspect.getsource(sys.modules[kind.__module__]):
+    elif "block_indices=" in source:
         reason = f"{kind.__name__} picks blocks of keys, and tells only sdpa and eager which are padding"
     else:
         if not model._supports_sdpa:
@@ -48,6 +49,7 @@ def _name_for(model: Any) -> str:
     return "sdpa"
 
 
-def _has_source(kind: type) -> bool:
-    """A class that was typed into a notebook has none, and transformers then cannot tell."""
-    return str(getattr(sys.modules.get(kind.__module__), "__file__", "")).endswith(".py")
+def _source(kind: type) -> str:
+    """Of its module. A class that was typed into a notebook has none, and transformers then cannot tell either."""
+    module = sys.modules.get(kind.__module__)
+    return inspect.getsource(module) if module and str(getattr(module, "__file__", "")).endswith(".py") else ""

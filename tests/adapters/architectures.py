@@ -5,7 +5,7 @@ import inspect
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import modeling_auto as tasks
 
 import fmha_runtime.transformers
 
@@ -19,14 +19,23 @@ SIZES = {
     32: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank image_size max_source_positions",
     16: "qk_rope_head_dim qk_nope_head_dim index_head_dim",
     8: "patch_size",
-    6: "sliding_window attention_chunk_size local_attention index_topk",
+    6: "sliding_window attention_chunk_size local_attention",
     2: "num_hidden_layers encoder_layers decoder_layers num_decoder_layers num_attention_heads num_key_value_heads "
     "encoder_attention_heads decoder_attention_heads index_n_heads "
     "num_experts num_local_experts n_routed_experts num_experts_per_tok moe_topk",  # so rounding flips no choice
     1: "n_group topk_group",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
 }
-LETS_ANY_TOKEN_FOLLOW = {"eos_token_id": None, "forced_eos_token_id": None}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+CHANGES = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0},
+    "hunyuan_v1_dense": {"head_dim": 32},
+    "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "qwen3_next": HYBRID,
+    "qwen3_5_text": HYBRID,
+}
+"""Without these the model does not run, or its two layers have no attention."""
 
 
 def _tiny_settings(config):
@@ -47,15 +56,14 @@ def _tiny_settings(config):
 
 
 def tiny_config(name, **changes):
-    return transformers.AutoConfig.for_model(name, **_tiny_settings(transformers.AutoConfig.for_model(name)) | changes)
+    settings = _tiny_settings(transformers.AutoConfig.for_model(name)) | CHANGES.get(name, {}) | changes
+    return transformers.AutoConfig.for_model(name, **settings)
 
 
 def is_decoder(name):
     """Encoders have a causal form too, which their default configurations do not choose."""
-    others = (
-        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    )
-    return name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and name not in others and name != "whisper"
+    others = {*tasks.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *tasks.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, "whisper"}
+    return name in tasks.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and name not in others
 
 
 def models(name, device, **changes):
@@ -74,11 +82,17 @@ def models(name, device, **changes):
         if built:
             model.load_state_dict(built[0].state_dict())
         else:
-            for layer in model.modules():
-                if isinstance(layer, (torch.nn.Linear, transformers.Conv1D)):
-                    layer.weight.data.normal_(std=layer.weight.shape[1] ** -0.5)
+            _set_gains(model)
         built.append(model.to(device).eval())
     return built
+
+
+def _set_gains(model):
+    for layer in model.modules():
+        if isinstance(layer, (torch.nn.Linear, transformers.Conv1D)):
+            layer.weight.data.normal_(std=layer.weight.shape[1] ** -0.5)
+        elif type(layer).__name__.startswith("Gemma4") and hasattr(layer, "q_norm"):  # it does not scale its scores
+            layer.q_norm.weight.data.fill_(layer.head_dim**-0.5)
 
 
 def batch(model):
@@ -129,7 +143,8 @@ def generated(model):
         prefix_allowed_tokens_fn=lambda row, so_far: [70 + len(so_far)],
         output_logits=True,
         return_dict_in_generate=True,
-        **LETS_ANY_TOKEN_FOLLOW,
+        eos_token_id=None,
+        forced_eos_token_id=None,
     )
     return torch.stack(output.logits)
 

@@ -187,7 +187,7 @@ def test_what_cannot_be_honoured_is_refused(torch_device):
 
 
 def test_a_model_with_attention_of_its_own_says_so():
-    with pytest.raises(fmha.ArgumentError, match="Bloom.* cannot use an attention interface"):
+    with pytest.raises(fmha.ArgumentError, match=r"Bloom.* cannot use an attention interface"):
         transformers.AutoModel.from_config(transformers.BloomConfig(vocab_size=8), attn_implementation="fmha_aot")
 
 

@@ -114,6 +114,11 @@ def test_a_decoder_layer(start, feature, cache, padding):
     shape = layer.attn_backend.get_kv_cache_shape(1 + pages.numel(), BLOCK, KV_HEADS, DIM)
     layer.kv_cache = torch.full(shape, 255, dtype=torch.uint8) if cache == "fp8" else torch.full(shape, torch.nan)
     cached = as_cached(layer, k, 0.5), as_cached(layer, v, 0.25)
+    assert (layer.query_quant is not None) == (cache == "fp8" and feature != "sinks")
+    if layer.query_quant is not None:
+        layer._q_scale.fill_(0.125)
+        layer.query_quant.forward = layer.query_quant.forward_native
+        q = as_cached(layer, q, 0.125).bfloat16()
     for batch in traffic.batches():
         out = run(layer, config, batch, pages, q, k, v, padding=padding)
         traffic.assert_attends(out, batch, q, *cached, causal=True, scale=0.2, **options)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -180,6 +181,11 @@ def test_the_current_format_is_frozen():
     text = (FROZEN / f"format-{manifest.FORMAT}.json").read_text()
     written = json.loads(manifest.dumps(manifest.loads(text)))
     assert written == json.loads(text) | {"convention": manifest.CONVENTION}
+
+
+def test_format_2_is_still_read():
+    old, (forward, decode) = (manifest.loads((FROZEN / f"format-{n}.json").read_text()) for n in (2, 3))
+    assert list(old) == [forward, replace(decode, spec=replace(decode.spec, general=False))]
 
 
 def test_format_1_is_still_read():
