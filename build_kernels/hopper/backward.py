@@ -209,8 +209,8 @@ class Group:
             self.weigher.drop(self.weights)
 
     def held_tile(self, which: int) -> Tile:
-        address = self.held[which].latest.address  # a general kernel has no room to keep its descriptors
-        return self.kernel.held[which].tile.at(uniform(address) if self.kernel.spec.general else address)
+        address = self.held[which].latest.address  # a biased kernel has no room to keep its descriptors
+        return self.kernel.held[which].tile.at(uniform(address) if self.kernel.spec.biased else address)
 
     def passing_tile(self, which: int) -> Tile:
         return self.kernel.passing[which].tile.at(self.passing[which].latest.address)

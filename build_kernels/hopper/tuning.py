@@ -148,7 +148,8 @@ def _latent(spec: Spec, order: str) -> ForwardTuning:
     """The queries take a third of shared memory, so L2 has to hold what is on its way to several blocks."""
     order, prefetches = PAIRED if spec.variant else order, int(spec.kind == "forward")
     if spec.kv_dtype == FP8:
-        return ForwardTuning(64, 32, order, wide_stages=3, helper_registers=48, prefetchers=2 * prefetches)
+        registers = 56 if spec.biased and spec.kind == "decode" else 48
+        return ForwardTuning(64, 32, order, wide_stages=3, helper_registers=registers, prefetchers=2 * prefetches)
     return ForwardTuning(64, 64, order, helper_registers=56, prefetchers=prefetches)
 
 
