@@ -80,7 +80,8 @@ class _Inputs:
 def _forward(inputs: _Inputs) -> Verdict:
     """On contiguous keys; and, unless there is a bias or a mask, with packed queries on pages in reverse order."""
     spec, (q, k, v) = inputs.spec, (inputs.q, inputs.k, inputs.v)
-    options = inputs.upload_options() | {"num_splits": 3 if spec.kind == "combine" else None, "return_lse": True}
+    options = inputs.upload_options()
+    options.update(num_splits=3 if spec.kind == "combine" else None, return_lse=True)
     pages = [np.pad(x, ((0, -len(x) % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *x.shape[1:])[::-1] for x in (k, v)]
     paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [len(k)], "cu_seqlens_q": [0, len(q)]}
     paged: dict[str, Any] = options | {name: _upload(x, "int32") for name, x in paging.items()}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import operator
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -26,12 +28,18 @@ def log_once(reason: str) -> None:
         logging.getLogger("fmha_runtime").warning("fmha_aot hands attention over to torch, because %s", reason)
 
 
-@torch.compiler.assume_constant_result
 def obstacle(
     device: torch.device, dtype: torch.dtype, dims: tuple[int, int], is_general: bool, trains: bool
 ) -> str | None:
     """Why no kernel takes such calls, whatever their lengths. The adapters pad head dims to multiples of 8."""
-    return _obstacle(device, dtype, dims, is_general, trains)
+    dims = operator.index(dims[0]), operator.index(dims[1])  # a compiled graph is tied to them
+    reason: str | None = _constant_obstacle(device, dtype, dims, is_general, trains)
+    return reason
+
+
+@torch.compiler.assume_constant_result
+def _constant_obstacle(*question: Any) -> str | None:
+    return _obstacle(*question)
 
 
 @cache

@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
         dtype, is_general = _common_dtype(query, key, value), attn_mask is not None or dropout_p > 0
         inputs = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        reason = obstacle(query.device, dtype, (int(key.shape[-1]), int(value.shape[-1])), is_general, trains)
+        reason = obstacle(query.device, dtype, (key.shape[-1], value.shape[-1]), is_general, trains)
     if reason is not None:
         log_once(reason)
         return torchs_own(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.torch.handover import obstacle
 from fmha_runtime.torch.lenient import readable
-from fmha_runtime.transformers import documents, models
+from fmha_runtime.transformers import closures, documents, models
 from fmha_runtime.transformers.calls import Dense, Options
 from fmha_runtime.transformers.masks import Mask, make_mask, mask_of
 from fmha_runtime.transformers.models import NAME
@@ -25,6 +25,7 @@ def register() -> None:
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, make_mask)
     models.screen()
+    closures.label_when_compiled()
 
 
 def attention(
@@ -111,10 +112,7 @@ def _obstacle(query: Tensor, key: Tensor, value: Tensor, layer: Options, *, has_
         return "a layer with a softcap learns its bias"
     trains = trains and (query.requires_grad or key.requires_grad or value.requires_grad)
     is_general = has_bias or "dropout" in layer or has_mask
-    reason: str | None = obstacle(
-        query.device, value.dtype, (int(key.shape[3]), int(value.shape[3])), is_general, trains
-    )
-    return reason
+    return obstacle(query.device, value.dtype, (key.shape[3], value.shape[3]), is_general, trains)
 
 
 def _implied_mask(module: torch.nn.Module, query: Tensor, key: Tensor, is_causal: bool | None) -> Mask:

@@ -1,38 +1,20 @@
 """What a `mask_function` says, read from how it was put together.
 
 Calling one for every query and key would take quadratic time, and calling it for a few would prove nothing. But
-transformers composes nearly all of them from a handful of closures, and those are recognised here by their code.
+transformers composes nearly all of them from a handful of closures, whose meanings are known.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any
 
 from torch import Tensor
 from transformers import masking_utils
 
-MaskFunction = Callable[..., Tensor]
+from fmha_runtime.transformers.closures import origin
 
-_FACTORIES = (
-    "and_masks",
-    "or_masks",
-    "sliding_window_overlay",
-    "sliding_window_bidirectional_overlay",
-    "chunked_overlay",
-    "blockwise_overlay",
-    "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",
-)
-_FACTORY_OF_CODE = {
-    constant: name
-    for name, factory in vars(masking_utils).items()
-    if name in _FACTORIES
-    for constant in factory.__code__.co_consts
-    if isinstance(constant, CodeType)
-}
+MaskFunction = Callable[..., Tensor]
 
 
 @dataclass
@@ -75,7 +57,7 @@ def _add(rule: Rule, function: MaskFunction, positions: Tensor | None) -> bool:
         return True
     if function is masking_utils.bidirectional_mask_function:
         return True
-    factory, given = _origin(function)
+    factory, given = origin(function)
     if factory == "and_masks":
         return all(_add(rule, part, positions) for part in given["mask_functions"])
     if factory == "sliding_window_overlay":
@@ -99,17 +81,8 @@ def _add(rule: Rule, function: MaskFunction, positions: Tensor | None) -> bool:
 
 
 def _add_with_blocks(rule: Rule, function: MaskFunction, *overlays: MaskFunction) -> bool:
-    for factory, given in map(_origin, overlays):
+    for factory, given in map(origin, overlays):
         if factory != "blockwise_overlay":
             return False
         rule.blocks.append(given["block_sequence_ids"])
     return _add(rule, function, positions=None)
-
-
-def _origin(function: Any) -> tuple[str | None, dict[str, Any]]:
-    """Which of transformers' factories made a function, and from which arguments."""
-    code: Any = getattr(function, "__code__", None)
-    if code not in _FACTORY_OF_CODE:
-        return None, {}
-    cells = zip(code.co_freevars, function.__closure__, strict=True)
-    return _FACTORY_OF_CODE[code], {name: cell.cell_contents for name, cell in cells}

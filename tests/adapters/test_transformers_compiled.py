@@ -72,6 +72,22 @@ def test_one_graph_serves_any_padding(torch_device, handovers, name, way):
     assert not handovers()
 
 
+@torch.no_grad()
+def test_a_compiled_window_is_not_spelt_out_and_sdpas_still_is(torch_device):
+    ids, is_spelt = tokens(torch_device, 1, 11), []
+
+    def backend(graph, inputs):
+        values = [node.meta.get("example_value") for node in graph.graph.nodes]
+        is_spelt.append(any(torch.is_tensor(x) and x.dtype is torch.bool and x.shape[-2:] == (11, 11) for x in values))
+        return graph.forward
+
+    ours, _, plain = models("mistral", torch_device)
+    for model in (ours, plain):
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        torch.testing.assert_close(compiled(ids, use_cache=False).logits, model(ids).logits, atol=0.03, rtol=0.02)
+    assert is_spelt == [False, True]
+
+
 @pytest.mark.parametrize("family", ["llama", pytest.param("gpt_oss", marks=pytest.mark.gpu)])
 def test_compiled_gradients_of_documents(torch_device, family):
     ours, ids = models(family, torch_device)[0], tokens(torch_device, 1, 8)
