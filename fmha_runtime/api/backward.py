@@ -65,7 +65,7 @@ def attention_backward(  # type: ignore[empty-body]
     softcap: float | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
-    dropout: float = 0.0,
+    dropout: float | None = None,
     dropout_seed: Array | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,

@@ -53,7 +53,7 @@ def attention(
     softcap: float | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
-    dropout: float = 0.0,
+    dropout: float | None = None,
     dropout_seed: Array | None = None,
     sinks: Array | None = None,
     alibi_slopes: Array | None = None,

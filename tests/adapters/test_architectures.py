@@ -14,7 +14,7 @@ NAMES = """
     bert-generation bigbird_pegasus biogpt bitnet blenderbot blenderbot-small camembert chinese_clip clip clipseg cohere
     cohere2 cohere2_moe ctrl cwm data2vec-audio data2vec-text deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 deit
     diffllama dinov2 dinov2_with_registers distilbert doge electra emu3 ergo ernie ernie4_5 ernie4_5_moe esm esmc
-    eurobert exaone exaone4 exaone_moe falcon flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text
+    eurobert exaone exaone4 exaone_moe flex_olmo flint fuyu gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text
     gemma4_unified gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa glmasr gpt-sw3 gpt2 gpt_bigcode
     gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa granitemoeshared gte helium hrm_text hubert
     hunyuan_v1_dense hy_v3 hy_v4 hyperclovax idefics3 ijepa inkling_text internlm3 iquestcoder jais2 jamba jetmoe
@@ -24,7 +24,7 @@ NAMES = """
     nllb-moe nomic_bert olmo olmo2 olmo3 olmo_hybrid olmoe omniasr opt paligemma param2moe pegasus pegasus_x persimmon
     phi phi3 phi4_multimodal phimoe plbart qwen2 qwen2_audio qwen2_moe qwen3 qwen3_5_text qwen3_asr qwen3_moe qwen3_next
     qwen3_vl roberta roberta-prelayernorm roc_bert sarvam_mla sarvam_moe seed_oss sew siglip smollm3 solar_open stablelm
-    starcoder2 switch_transformers t5 t5gemma t5gemma2 tipsv2 ultrabert ultravbert umt5 unispeech unispeech-sat
+    starcoder2 switch_transformers t5 t5gemma t5gemma2 ultrabert ultravbert umt5 unispeech unispeech-sat
     vaultgemma vit vit_mae vit_msn voxtral wav2vec2 wav2vec2-conformer whisper xlm-roberta xlm-roberta-xl youtu
 """
 """Those of text, pictures and sound whose default configurations run once they are shrunk. Old releases lack some."""

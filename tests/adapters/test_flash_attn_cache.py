@@ -221,14 +221,14 @@ REFUSED_BY_THE_ADAPTER = {
     "v_cache has strides": lambda call: {"v_cache": call["v_cache"][:, :1].expand(1, 24, 1, 64)},
     "rotary_cos and rotary_sin have shapes": lambda call: dict.fromkeys(("rotary_cos", "rotary_sin"), call["k"][0, 0]),
     "without new k and v": lambda call: {"k": None, "v": None, "rotary_cos": call["k"], "rotary_sin": call["k"]},
-    "attention_chunk is 0.5": lambda call: {"attention_chunk": 0.5},
+    "attention_chunk is a float": lambda call: {"attention_chunk": 0.5},
 }
 REFUSED_BY_THE_CORE = {
     "scale is inf": lambda call: {"softmax_scale": float("inf")},
     "num_splits is 1000": lambda call: {"num_splits": 1000},
     "k has dtype bfloat16": lambda call: {"q": call["q"].half()},
     "q has dtype float32": lambda call: in_dtype(call, torch.float32),
-    "q has head dim 520": lambda call: widened(call, q=520, k=520, k_cache=520),
+    "q has head dim 640": lambda call: widened(call, q=640, k=640, k_cache=640),
     "multiple of 16": lambda call: {"v_cache": misaligned(call["v_cache"])},
     "must be (the|a) view": lambda call: {
         **widened(call, q=576, k=576, k_cache=576, v=512),

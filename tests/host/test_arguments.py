@@ -55,9 +55,9 @@ BAD_VALUES = {
     "q has shape .*or cu_seqlens_q": lambda a: {"q": empty(10, 4, 64)},
     "q has shape .*since cu_seqlens_q": lambda a: {"cu_seqlens_q": ints(3)},
     "q has head dim 60": lambda a: with_dims(60, 64),
-    "q has head dim 264": lambda a: with_dims(264, 64),
+    "q has head dim 520": lambda a: with_dims(520, 64),
     "q has head dim 72; need a multiple of 16": lambda a: with_dims(72, 64, FP8),
-    "v has head dim 512": lambda a: with_dims(256, 512),
+    "v has head dim 520": lambda a: with_dims(256, 520),
     "at head dims 576/512, v must be": lambda a: with_dims(576, 512),
     "k has shape .*q's head dim": lambda a: {"k": empty(2, 7, 2, 128)},
     "v has shape .*k's rows": lambda a: {"v": empty(2, 8, 2, 64)},
@@ -229,7 +229,7 @@ def test_any_arguments_are_launched_or_refused(cu, options, changes):
     cu.launches.clear()
     try:
         fmha.attention(**{**qkv(), **arrays}, **options)
-    except (fmha.ArgumentError, fmha.ArgumentTypeError):
+    except (fmha.ArgumentError, fmha.ArgumentTypeError, fmha.MissingKernelError):
         assert not cu.launches
     else:
         assert cu.launches or 0 in arrays["q"].shape

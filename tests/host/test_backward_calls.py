@@ -36,7 +36,7 @@ REFUSALS = {
     "dlse has dtype bfloat16": lambda a: {"dlse": empty(2, 4, 40)},
     "dk has shape": lambda a: {"dk": empty(2, 40, 4, 64)},
     "dq overlaps q": lambda a: {"dq": a["q"]},
-    "dsinks was given without sinks": lambda a: {"dsinks": empty(4, dtype="float32")},
+    "dsinks was asked for without sinks": lambda a: {"dsinks": empty(4, dtype="float32")},
     "k has dtype float8_e4m3fn": lambda a: {"k": empty(2, 40, 2, 64, dtype="float8_e4m3fn")},
     "deterministic is 'yes'": lambda a: {"deterministic": "yes"},
     "workspace has 16 bytes": lambda a: {"workspace": empty(16, dtype="uint8")},

@@ -205,7 +205,7 @@ def test_a_bad_request_is_refused_with_its_reason(tmp_path, arguments, reason):
         ("--head-dim 4096", "--head-dim 256"),
         ("--head-dim 576 --dtype fp8", "decode --arch sm_90a --dtype bfloat16 --head-dim 576 --value-dim 512"),
         ("--head-dim 64 --kind decode --arch b200", "forward --arch sm_100f --dtype bfloat16 --head-dim 64"),
-        ("--head-dim 300/128", "--head-dim 256 --value-dim 128"),
+        ("--head-dim 300/128", "--head-dim 304 --value-dim 128"),
         ("--head-dim 64 --dtype fp32", "--dtype bfloat16 --head-dim 64"),
         ("--head-dim 64 --dtype fp16 --kv-dtype bf16", "--dtype float16 --head-dim 64"),
     ],

@@ -34,6 +34,7 @@ def pack(tmp_path, monkeypatch):
     shipped, folder = Pack.read(catalog.shipped_folder()), tmp_path / "small"
     wanted = manifest.Spec("forward", "sm_90a", "bfloat16", "bfloat16", 128, 128)
     kernels = [kernel for kernel in shipped.kernels if replace(kernel.spec, kind="forward") == wanted]
+    kernels = [kernel for kernel in kernels if kernel.spec.kind not in ("mask", "bias")]  # those serve general kernels
     folder.mkdir()
     for kernel in kernels:
         shutil.copy(shipped.folder / kernel.file, folder)

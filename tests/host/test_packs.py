@@ -38,7 +38,7 @@ def test_a_manifest_may_have_a_byte_order_mark(toy_pack):
 
 
 BAD_MANIFESTS = {
-    "format is 3; upgrade": lambda d: d.update(format=3),
+    "format is 4; upgrade": lambda d: d.update(format=4),
     "format is True": lambda d: d.update(format=True),
     "convention is None": lambda d: d.pop("convention"),
     "nothing else": lambda d: d.update(extra=1),

@@ -59,6 +59,7 @@ def recipe(problem, card, catalog):
         int(q.shape[3]),
         int(v.shape[3]),
         biased=problem.settings["softcap"] is not None,
+        variant=problem.settings["variant"],
     )
     arguments = {
         **{name: Tiles(name, problem.operands[name], {"row": 16} if name == "v" else {}) for name in "qkv"},

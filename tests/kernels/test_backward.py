@@ -8,6 +8,7 @@ import pytest
 import fmha_runtime as fmha
 from fmha_runtime.gpu import driver, transfers
 from fmha_runtime.packs import catalog
+from fmha_runtime.recipes.kernels import SMALL_KINDS
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, gpu, memcheck
 from tests.kernels.gradients import Problem, check, same_bits
@@ -27,15 +28,17 @@ def at_every_dim(case, mark=lambda case: case):
 @pytest.mark.parametrize(
     "spec",
     [kernel.spec for kernel in SHIPPED if kernel.spec.kind == "backward"],
-    ids=lambda spec: f"{spec.dtype}-{spec.head_dim}-{spec.biased}",
+    ids=lambda spec: f"{spec.dtype}-{spec.head_dim}-{spec.biased}-{spec.general}",
 )
 def test_every_kernel(launched, spec):  # noqa: F811
     """One sequence ends just past a tile on both sides, and another has rows that see no key."""
     biases = {"softcap": 4.0, "alibi": True} if spec.biased else {}
     case = Case((133, 9), (165, 3), 1, 1, spec.head_dim, spec.value_dim, spec.dtype, causal=True, **biases)
+    if spec.general:
+        case = replace(case, len_q=133, len_k=165, softcap=None, bias="qk", mask="k", dropout=0.1)
     check(case, dlse=True)
-    passes = [kernel for kernel in SHIPPED if kernel.spec.kind in ("backward", "backward_dq", "backward_dv")]
-    assert {kernel for kernel in launched if kernel.spec.kind not in ("bounds", "backward_prepare")} == {
+    passes = [kernel for kernel in SHIPPED if kernel.spec.kind not in SMALL_KINDS]
+    assert {kernel for kernel in launched if kernel.spec.kind not in SMALL_KINDS} == {
         kernel for kernel in passes if replace(kernel.spec, kind="backward") == spec
     }
 
@@ -197,4 +200,4 @@ def test_gradients_and_workspace_are_allocated_if_not_given():
     problem = Problem.of(Case((30, 9), (140, 9), causal=True, sinks=(1.0,), unowned=(0, 5)))
     mirror = Mirror()
     gradients = fmha.attention_backward(**mirror.place_all(problem.arguments))
-    problem.verify({name: array.numpy() for name, array in gradients._asdict().items()})
+    problem.verify({name: array.numpy() for name, array in gradients._asdict().items() if array is not None})

@@ -32,7 +32,7 @@ def call_what_needs(spec):
         extra |= fmha.attention_backward(**arrays, **options)._asdict()
     else:
         fmha.attention(**arrays, **options, num_splits=2 if spec.kind == "combine" else 1)
-    return arrays | extra
+    return {name: array for name, array in (arrays | extra).items() if array is not None}
 
 
 def arguments_of(launch, arrays):
