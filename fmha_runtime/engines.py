@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fmha_runtime import ArgumentError, DeviceArray, attention, why_not
@@ -50,6 +51,11 @@ def placeholder(shape: tuple[int, ...], dtype: Any) -> DeviceArray:
 def window(reach: int, causal: bool) -> tuple[int, int]:
     """An engine's window, of `reach` keys beside a query's own, has two sides unless it is causal."""
     return reach, 0 if causal else reach
+
+
+def rounds_queries(dtype: Any, cache_dtype: Any, sinks: Tensor | None) -> bool:
+    """Queries follow an fp8 cache, as on an engine's own back ends. They then give bfloat16, and take no sinks."""
+    return cache_dtype == torch.float8_e4m3fn and dtype == torch.bfloat16 and sinks is None
 
 
 Bounds = tuple[Tensor, int]

@@ -82,6 +82,7 @@ def _install(wheels: Path, site: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     for name in ("flash_ops.abi3.so", "sm90/common_ops.abi3.so"):
         blank_unused_kernels(site / "sgl_kernel" / name)
+    (site / "deep_gemm.py").touch()  # it is turned off, but graphs of drafts import it
     (site / "env").write_text(ENVIRONMENT)
 
 

@@ -10,11 +10,13 @@ from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
-from fmha_runtime.engines import attend_packed, refuse, window
+from fmha_runtime.engines import attend_packed, refuse, rounds_queries, window
 from fmha_runtime.packs.convention import MLA_DIMS
 from fmha_runtime.sglang import limits
 from fmha_runtime.sglang.pools import pool_of
 from fmha_runtime.sglang.tables import Reader, Tables
+
+_LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 class FmhaBackend(AttentionBackend):
@@ -106,6 +108,8 @@ class FmhaBackend(AttentionBackend):
             values = keys[..., : layer.v_head_dim]
         elif keys.dtype == torch.float8_e4m3fn:
             options |= {"k_descale": layer.k_scale, "v_descale": layer.v_scale}
+            if rounds_queries(q.dtype, keys.dtype, options["sinks"]):
+                q = q.clamp(-_LARGEST_FP8, _LARGEST_FP8).to(keys.dtype)
         return self.forward_metadata.steps[self._pool.is_in_window_pool(layer)].attend(q, keys, values, **options)
 
     def _attend_expanded(self, q: Tensor, k: Tensor, v: Tensor, batch: Any, options: dict[str, Any]) -> Any:

@@ -31,7 +31,7 @@ _FACTORY_OF_CODE = {
 
 def origin(function: Any) -> tuple[str | None, dict[str, Any]]:
     if torch.compiler.is_dynamo_compiling():
-        return function.fmha_origin if hasattr(function, "fmha_origin") else (None, {})
+        return getattr(function, "fmha_origin", None) or (None, {})
     code: Any = getattr(function, "__code__", None)
     if code not in _FACTORY_OF_CODE:
         return None, {}

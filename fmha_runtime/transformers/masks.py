@@ -176,7 +176,7 @@ def _mask_of_rule(pattern: Pattern, rule: Rule, offset: int, is_custom: bool) ->
         if not reading.is_exact:
             return None
         mask = _planned(pattern, reading)
-    mask.has_documents = bool(documents) and not chunks and not is_custom
+    mask.has_documents = len(documents) > 0 and not chunks and not is_custom
     return mask
 
 

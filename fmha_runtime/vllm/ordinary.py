@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends import utils
 
-from fmha_runtime.engines import Layer, Step, attend_packed, placeholder, window
+from fmha_runtime.engines import Layer, Step, attend_packed, placeholder, rounds_queries, window
 from fmha_runtime.vllm.abilities import CACHE_DTYPES, Abilities, check_engine
 
 _STRIDE_ORDERS = {"NHD": ((0, 2, 1, 3), (1, 0, 3, 2, 4)), "HND": ((0, 1, 2, 3), (1, 2, 0, 3, 4))}
@@ -149,8 +149,7 @@ class FmhaImpl(AttentionImpl):
         dtype = get_current_vllm_config().model_config.dtype
         cache_dtype = (self._has_cache and CACHE_DTYPES[kv_cache_dtype]) or dtype
         self._is_fp8 = cache_dtype == torch.float8_e4m3fn
-        # As on vLLM's own back ends, queries follow the cache. Those in fp8 give bfloat16, and take no 16-bit sinks.
-        self.supports_quant_query_input = self._is_fp8 and dtype == torch.bfloat16 and sinks is None
+        self.supports_quant_query_input = rounds_queries(dtype, cache_dtype, sinks)
         dtype = cache_dtype if self.supports_quant_query_input else dtype
         Layer(num_heads, num_kv_heads, head_size, head_size, dtype, cache_dtype).check(
             sinks=None if sinks is None else placeholder(tuple(sinks.shape), sinks.dtype),

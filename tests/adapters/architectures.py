@@ -75,7 +75,8 @@ def models(name, device, **changes):
     config, built = tiny_config(name, **changes), []
     with torch.device("meta"):
         assert auto.from_config(copy.deepcopy(config)).num_parameters() < MOST_PARAMETERS
-    for implementation, dtype in (("fmha_aot", torch.bfloat16), (None, torch.float32), (None, torch.bfloat16)):
+    own = "eager" if name == "umt5" else None  # in transformers 5.17, its decoder is not causal under sdpa
+    for implementation, dtype in (("fmha_aot", torch.bfloat16), (own, torch.float32), (own, torch.bfloat16)):
         torch.manual_seed(0)
         options = {"attn_implementation": implementation, "experts_implementation": "eager", "dtype": dtype}
         model = auto.from_config(copy.deepcopy(config), **options)

@@ -114,7 +114,8 @@ def rows(prepared, batch, *arrays):
 
 def check_decoder(backend, layer, in_graph=False, cached=lambda x: x, **options):
     q, k, v = (traffic.numbers(heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    k, v, keywords = cached(k), cached(v), {"sinks": options["sinks"]} if "sinks" in options else {}
+    q, k, v = map(cached, (q, k, v))
+    keywords = {"sinks": options["sinks"]} if "sinks" in options else {}
     for batch in traffic.batches():
         prepared = prepare(backend, batch, in_graph)
         out = layer(*rows(prepared, batch, q.flatten(2), k, v), prepared, **keywords)

@@ -17,7 +17,10 @@ DECODER = {
     "tie_word_embeddings": False,
 }
 GEMMA = {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64}
+GEMMA |= {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 MLA = {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 2, "head_dim": 64}
+MLA |= {"q_lora_rank": None, "num_nextn_predict_layers": 0, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
+BERT = {"intermediate_size": 512, "max_position_embeddings": 2048, "position_embedding_type": "absolute"}
 
 SINKS = {
     "architectures": ["MiMoV2FlashForCausalLM"],
@@ -37,11 +40,11 @@ SINKS = {
 
 MODELS = {
     "llama": ("LlamaForCausalLM", DECODER),
-    "gemma": ("Gemma2ForCausalLM", DECODER | GEMMA | {"tie_word_embeddings": True}),
+    "gemma": ("Gemma2ForCausalLM", DECODER | GEMMA),
     "mimo": ("LlamaForCausalLM", DECODER),
     "bloom": ("BloomForCausalLM", SHAPE),
-    "bert": ("BertModel", SHAPE | {"intermediate_size": 512, "max_position_embeddings": 2048}),
-    "deepseek": ("DeepseekV3ForCausalLM", DECODER | MLA | {"q_lora_rank": None, "num_nextn_predict_layers": 0}),
+    "bert": ("BertModel", SHAPE | BERT),
+    "deepseek": ("DeepseekV3ForCausalLM", DECODER | MLA),
 }
 
 

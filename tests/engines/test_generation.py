@@ -80,7 +80,12 @@ CASES = [
     Case("sglang", "sinks", "mimo"),
     Case("sglang", "fp8", settings={"kv_cache_dtype": "fp8_e4m3"}),
     Case("sglang", "encoder", "bert"),
-    Case("sglang", "invariant", settings={"enable_deterministic_inference": True}),
+    Case(
+        "sglang",
+        "invariant",
+        settings={"enable_deterministic_inference": True},
+        environment={"SGLANG_TRITON_PREFILL_TRUNCATION_ALIGN_SIZE": "128"},  # if over a chunk, no prompt ever starts
+    ),
     Case(
         "sglang",
         "mla",
