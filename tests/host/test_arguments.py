@@ -229,8 +229,10 @@ def test_any_arguments_are_launched_or_refused(cu, options, changes):
     cu.launches.clear()
     try:
         fmha.attention(**{**qkv(), **arrays}, **options)
-    except (fmha.ArgumentError, fmha.ArgumentTypeError, fmha.MissingKernelError):
+    except (fmha.ArgumentError, fmha.ArgumentTypeError):
         assert not cu.launches
+    except fmha.MissingKernelError:
+        assert options.get("variant") and not cu.launches
     else:
         assert cu.launches or 0 in arrays["q"].shape
 

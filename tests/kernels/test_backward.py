@@ -38,9 +38,9 @@ def test_every_kernel(launched, spec):  # noqa: F811
         case = replace(case, len_q=133, len_k=165, softcap=None, bias="qk", mask="k", dropout=0.1)
     check(case, dlse=True)
     passes = [kernel for kernel in SHIPPED if kernel.spec.kind not in SMALL_KINDS]
-    assert {kernel for kernel in launched if kernel.spec.kind not in SMALL_KINDS} == {
-        kernel for kernel in passes if replace(kernel.spec, kind="backward") == spec
-    }
+    assert {
+        kernel for kernel in launched if kernel.spec.kind not in ("bounds", "mask", "bias", "backward_prepare")
+    } == {kernel for kernel in passes if replace(kernel.spec, kind="backward") == spec}
 
 
 @cases(
