@@ -59,6 +59,9 @@ class _Command(click.Command):
 @_field("--value-dim", metavar="M", help="Head dim of V.  [default: that of Q and K]")
 @_field("--kind", metavar="KIND", help="Which pass.  [default: forward, and decode for 576/512]")
 @_field("--arch", metavar="ARCH", help=f"GPU architecture, or a card's name.  [default: {DEFAULT_ARCH}]")
+@_field(
+    "--family", metavar="FAMILY", help="ampere, for mma.sync on a card that has another.  [default: the card's own]"
+)
 @_field("--dtype", metavar="DTYPE", help="Of Q.  [default: bf16]")
 @_field("--kv-dtype", metavar="DTYPE", help="Of K and V.  [default: that of Q]")
 @_field("--variant", metavar="FILE", help="A Python file that defines a score or a mask. It is run.")

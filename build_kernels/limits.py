@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
 from fmha_runtime.packs.convention import WIDEST_TILE
@@ -16,8 +16,8 @@ def require(condition: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
-def require_shared_memory(needed: int) -> None:
-    require(needed <= SHARED_BYTES, f"the tiles take {needed} bytes of shared memory, and there are {SHARED_BYTES}")
+def require_shared_memory(needed: int, room: int = SHARED_BYTES) -> None:
+    require(needed <= room, f"the tiles take {needed} bytes of shared memory, and there are {room}")
 
 
 def is_wide(spec: Spec) -> bool:
@@ -51,6 +51,19 @@ class ForwardTypes:
 def forward_types(spec: Spec) -> ForwardTypes:
     weights = "float16" if spec.kv_dtype == FP8 and not spec.values_in_keys else spec.dtype
     return ForwardTypes(weights, "bfloat16" if spec.dtype == FP8 else spec.dtype)
+
+
+def backward_helpers(spec: Spec) -> list[Spec]:
+    """The kernels that go with a backward one in every family. The two small ones serve every head dim."""
+    norms = [replace(spec, kind="backward_norm")] if spec.variant or spec.general else []
+    small = replace(spec, head_dim=128, value_dim=128, biased=spec.general)
+    fold = replace(small, kind="backward_fold", biased=False, variant=None, general=False)
+    return [*norms, replace(small, kind="backward_prepare"), fold]
+
+
+def statistic_planes(spec: Spec) -> int:
+    """Room for the statistics of each query in the backward pass."""
+    return 4 if spec.variant and not spec.general else 2
 
 
 @dataclass(frozen=True)

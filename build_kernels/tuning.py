@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from build_kernels.ampere import backward_tuning as ampere_backward
+from build_kernels.ampere import tuning as ampere
 from build_kernels.blackwell import tuning as blackwell
 from build_kernels.hopper import backward_tuning as backward
 from build_kernels.hopper import tuning as hopper
 from build_kernels.limits import NoTuning, require
 from fmha_runtime.dtypes import ITEM_BYTES
+from fmha_runtime.packs.cards import TARGETS
 from fmha_runtime.packs.manifest import Spec
 
 
@@ -21,24 +24,29 @@ class Source:
     default: Callable[[Spec], Any]
     frugal: Mapping[str, int] = field(default_factory=dict)
     """The defaults that give way, and how far, when overrides need their registers or shared memory."""
+    companions: Callable[[Spec], list[Spec]] = lambda spec: []
+    """The kernels that are built along with it."""
 
 
 @dataclass(frozen=True)
 class Kind:
-    sources: Mapping[str, Source]
-    """By architecture."""
-    companions: Callable[[Spec], list[Spec]] | None = None
-    """The kernels that are built along with one of this kind."""
+    families: Mapping[str, Source]
     takes_variants: bool = False
     """Its kernel's `run` has a second parameter, a `Custom`."""
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By architecture."""
+        return {arch: self.families[each.family] for arch, each in TARGETS.items() if each.family in self.families}
 
     @property
     def modules(self) -> dict[str, str]:
         return {arch: source.module for arch, source in self.sources.items()}
 
 
-def _small(module: str, *archs: str) -> Kind:
-    return Kind(dict.fromkeys(archs, Source(f"build_kernels.small.{module}", lambda _: NoTuning())))
+def _untuned(module: str, *families: str) -> Kind:
+    source = Source(f"build_kernels.{module}", lambda _: NoTuning())
+    return Kind(dict.fromkeys(families or ("ampere", "hopper", "blackwell"), source))
 
 
 def _narrow(spec: Spec) -> hopper.ForwardTuning:
@@ -46,31 +54,48 @@ def _narrow(spec: Spec) -> hopper.ForwardTuning:
     return replace(hopper.prefill(spec), tile_k=80)
 
 
-_BACKWARD = {"sm_90a": Source("build_kernels.hopper.backward", backward.default)}
+_PASS = Source("build_kernels.hopper.backward", backward.default)
 
 KINDS = {
     "forward": Kind(
         {
-            "sm_90a": Source("build_kernels.hopper.forward", hopper.prefill),
-            "sm_100f": Source("build_kernels.blackwell.forward", blackwell.default),
+            "ampere": Source("build_kernels.ampere.forward", ampere.prefill),
+            "hopper": Source("build_kernels.hopper.forward", hopper.prefill),
+            "blackwell": Source("build_kernels.blackwell.forward", blackwell.default),
         },
         takes_variants=True,
     ),
-    "narrow": Kind({"sm_90a": Source("build_kernels.hopper.forward", _narrow)}, takes_variants=True),
+    "narrow": Kind({"hopper": Source("build_kernels.hopper.forward", _narrow)}, takes_variants=True),
     "decode": Kind(
-        {"sm_90a": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL)}, takes_variants=True
+        {
+            "ampere": Source("build_kernels.ampere.forward", ampere.decode),
+            "hopper": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL),
+        },
+        takes_variants=True,
     ),
-    "backward": Kind(_BACKWARD, backward.companions, takes_variants=True),
-    "backward_dq": Kind(_BACKWARD, takes_variants=True),
-    "backward_dv": Kind(_BACKWARD, takes_variants=True),
-    "backward_norm": Kind(_BACKWARD, takes_variants=True),
-    "backward_prepare": replace(_small("prepare", "sm_90a"), takes_variants=True),
-    "backward_fold": _small("fold", "sm_90a"),
-    "bias": _small("bias", "sm_90a", "sm_100f"),
-    "mask": _small("mask", "sm_90a", "sm_100f"),
-    "bounds": _small("bounds", "sm_90a", "sm_100f"),
-    "combine": _small("combine", "sm_90a", "sm_100f"),
-    "merge": _small("merge", "sm_90a", "sm_100f"),
+    "backward": Kind(
+        {
+            "ampere": Source(
+                "build_kernels.ampere.backward", ampere_backward.default, companions=ampere_backward.companions
+            ),
+            "hopper": replace(_PASS, companions=backward.companions),
+        },
+        takes_variants=True,
+    ),
+    "backward_dq": Kind({"hopper": _PASS}, takes_variants=True),
+    "backward_dv": Kind({"hopper": _PASS}, takes_variants=True),
+    "backward_norm": Kind(
+        {"ampere": Source("build_kernels.ampere.norm", lambda _: ampere_backward.NormTuning()), "hopper": _PASS},
+        takes_variants=True,
+    ),
+    "backward_prepare": replace(_untuned("small.prepare", "ampere", "hopper"), takes_variants=True),
+    "backward_fold": _untuned("small.fold", "ampere", "hopper"),
+    "backward_finish": _untuned("ampere.finish", "ampere"),
+    "bias": _untuned("small.bias"),
+    "mask": _untuned("small.mask"),
+    "bounds": _untuned("small.bounds"),
+    "combine": _untuned("small.combine"),
+    "merge": _untuned("small.merge"),
 }
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 # Read when NumPy and JAX start: the interpreter's products are too small for threads, and tests share the GPU.
@@ -14,10 +15,14 @@ from hypothesis import HealthCheck, settings
 
 from fmha_runtime import DriverError
 from fmha_runtime.gpu import driver
+from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.manifest import Kernel
 from fmha_runtime.recipes import dealing
+from tests import cards
+from tests.interpreter.cards import shared_bytes
 from tests.interpreter.driver import Driver
 from tests.kernels import variants
+from tests.kernels.case import Case
 
 gc.set_threshold(50_000, 20, 20)  # decoded kernels and the frameworks are millions of objects to look through
 dealing.SHORT_RUN = dealing.LEAST_SHARE  # so that cases which are quick to check are cut as long ones are
@@ -25,9 +30,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-NAMES = {"sm_90a": "hopper", "sm_100f": "blackwell"}
-CAPABILITIES = {"sm_90a": (9, 0), "sm_100f": (10, 0)}
 
 
 @functools.cache
@@ -42,20 +44,37 @@ def has_gpu():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "ignore:The sm_100f .* have not run on hardware:RuntimeWarning")
+    config.addinivalue_line("filterwarnings", "ignore:The sm_.* have not run on:RuntimeWarning")
 
 
-def architectures(node):
-    """Those that a test holds for, by its marks; with none, Hopper. With no GPU it runs as each."""
-    marked = {"hopper": ["sm_90a"], "blackwell": ["sm_100f"], "any_card": list(NAMES)}
-    names = [mark.name for mark in node.iter_markers() if mark.name in marked]
-    return marked["hopper" if "hopper" in names or not names else names[0]]
+def card_of(name):
+    """What planning would know of it."""
+    capability = cards.CAPABILITIES[name]
+    return Card(name, capability, 4, 1 << 20, shared_bytes(capability))
+
+
+def holds_for(node, name):
+    """By its marks, and with none for Hopper and the Ampere family. A test of a kernel holds where that runs."""
+    marks = {mark.name for mark in node.iter_markers()}
+    if marks & {"hopper", "blackwell"}:
+        return name in marks
+    if name == "blackwell":
+        return bool(marks & {"any_card", "every_card", "backward"})
+    return name == "hopper" or "fp8" not in marks
+
+
+def default_cards(node):
+    """With no GPU, and no card chosen. The whole suite as every card would take too long."""
+    if node.get_closest_marker("every_card"):
+        return list(cards.CAPABILITIES)
+    marks = {mark.name for mark in node.iter_markers()}
+    return ["blackwell"] if "blackwell" in marks else ["hopper", "blackwell"] if "any_card" in marks else ["hopper"]
 
 
 def pytest_generate_tests(metafunc):
-    archs = architectures(metafunc.definition)
-    if not has_gpu() and "device" in metafunc.fixturenames and archs != ["sm_90a"]:
-        metafunc.parametrize("device", archs, indirect=True, scope="module", ids=NAMES.get)
+    names = default_cards(metafunc.definition)
+    if not (has_gpu() or cards.CHOSEN) and "device" in metafunc.fixturenames and names != ["hopper"]:
+        metafunc.parametrize("device", names, indirect=True, scope="module")
 
 
 def can_run(item):
@@ -64,10 +83,19 @@ def can_run(item):
         return True
     if item.get_closest_marker("gpu") and not has_gpu():
         return False
-    arch = driver.device().card.arch if has_gpu() else parameters.get("device", "sm_90a")
+    name = cards.CHOSEN or (name_of_gpu() if has_gpu() else parameters.get("device", "hopper"))
+    card = card_of(name)
     if isinstance(kernel := parameters.get("kernel"), Kernel):
-        return kernel.spec.arch == arch
-    return arch in architectures(item)
+        is_assembled_here = not (has_gpu() and cards.CHOSEN and kernel.spec.arch == "sm_100f")
+        return card.runs(kernel) and is_assembled_here
+    if isinstance(case := parameters.get("case"), Case) and card.lacks(case.spec):
+        return False
+    return holds_for(item, name)
+
+
+def name_of_gpu():
+    arch = driver.device().card.arch
+    return next(name for name in cards.CAPABILITIES if card_of(name).arch == arch)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -79,9 +107,11 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     """`device.is_gpu` says which it is. The stand-in also has `launches`, `memory`, `seed` and `failures`."""
     if has_gpu():
-        yield SimpleNamespace(is_gpu=True)
+        with cards.by_proxy(cards.CHOSEN) if cards.CHOSEN not in (None, name_of_gpu()) else nullcontext():
+            yield SimpleNamespace(is_gpu=True)
     else:
-        with Driver(capability=CAPABILITIES[getattr(request, "param", "sm_90a")]).installed() as stand_in:
+        name = cards.CHOSEN or getattr(request, "param", "hopper")
+        with Driver(capability=cards.CAPABILITIES[name]).installed() as stand_in:
             yield stand_in
 
 

@@ -12,21 +12,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from cutlass import Boolean, Float32, Int32
 
 from build_kernels.attention.arguments import ForwardArguments
 from build_kernels.attention.results import Writer, is_owned
-from build_kernels.attention.softmax import LOWEST, Total
+from build_kernels.attention.softmax import LOWEST, Scores, Total
 from build_kernels.attention.work import Place, Work
 from build_kernels.device.arithmetic import LN_2, exp, fma, fmax, log2, product, reciprocal, spread_nan
-from build_kernels.device.fragments import Accumulator
 from build_kernels.device.memory import element, load, load_words
 from build_kernels.device.threads import sync_warp
 from build_kernels.device.tracing import Registers, Value, Variable, either, when, where
 
 COLUMNS_AT_ONCE = 64
 """Of a carry. Each such run is read in a branch of its own, or the assembler would load them all first, and spill."""
+
+
+class Output(Scores, Protocol):
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Joiner:
             either(is_whole, partial(finish, True), partial(finish, False))
         return [factor * work.value_scale for factor in factors] + list(shares)
 
-    def write(self, work: Work, output: Accumulator, prepared: Sequence[Float32]) -> None:
+    def write(self, work: Work, output: Output, prepared: Sequence[Float32]) -> None:
         """Each branch that is taken costs a fetch of instructions, so the common case has its own code, first."""
         writer, rows = self._writer.afresh(), len(self._writer.places)
         factors, shares = Registers(rows), prepared[rows:]
@@ -126,7 +130,7 @@ class Joiner:
         sync_warp()  # one of the row's lanes is about to overwrite them
         return Mass(lse.value, excess.value)
 
-    def _mix(self, writer: Writer, work: Work, output: Accumulator, first: int, shares: Sequence[Float32]) -> None:
+    def _mix(self, writer: Writer, work: Work, output: Output, first: int, shares: Sequence[Float32]) -> None:
         """Columns past the head dim are read too, from the next row or from a margin after the last."""
         rows, offset = output.read(), writer.columns.offset
         for place, row, share in zip(writer.places, rows, shares, strict=True):

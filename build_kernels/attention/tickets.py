@@ -23,7 +23,6 @@ from build_kernels.attention.sequences import Sequence, Walk
 from build_kernels.attention.units import Keys, Unit, Units
 from build_kernels.device.arithmetic import divide, divide_up
 from build_kernels.device.memory import fetch_add
-from build_kernels.device.threads import from_lane, lane_index
 from build_kernels.device.tracing import Value, Variable, clamp, either, maximum, minimum, repeat, when, where
 
 RANKS = 3
@@ -62,7 +61,7 @@ class Tickets:
             with when(order.counter == 0):
                 self._clear_cuts()
         places = sequences.count * where(self._balances, RANKS, 1)  # a sequence has one in each rank
-        walk, wait_until_low = Walk(places, self._tickets_at), units.queue.pacer()
+        walk, wait_until_low = Walk(places, self._tickets_at), units.outlet.pacer()
         ticket, stretch = Variable(units.block), Variable(0)
         index, slab, tile, piece, splits, slot = (Variable(0) for _ in range(6))
 
@@ -106,9 +105,9 @@ class Tickets:
 
     def _drawn(self, held: Int32, is_wanted: Boolean) -> Int32:
         ticket = Variable(held)
-        with when(is_wanted & (lane_index() == 0)):
+        with when(is_wanted & self._units.outlet.leads()):
             ticket.value = self._units.blocks + fetch_add(self._order.counter, 1)
-        return from_lane(ticket.value, 0)
+        return self._units.outlet.from_leader(ticket.value)
 
     def _in_next_wave(self, ticket: Int32) -> Int32:
         """Its mirror image."""

@@ -16,8 +16,7 @@ from build_kernels.attention.variants import Point
 from build_kernels.attention.work import Work
 from build_kernels.device.arithmetic import divide, divide_up, spread_nan
 from build_kernels.device.memory import element
-from build_kernels.device.pipeline import Cursor
-from build_kernels.device.queue import Queue
+from build_kernels.device.outlet import Outlet
 from build_kernels.device.threads import WARP, across, block_count, block_index, follow_previous_launch, lane_index
 from build_kernels.device.tracing import Value, Variable, ceil_div, clamp, loop, maximum, minimum, when, where
 from fmha_runtime.packs.convention import CUT_BYTES
@@ -69,6 +68,7 @@ class Shape:
     is_biased: bool
     cluster: int = 1
     """Its blocks count as one."""
+    takes_shares: bool = True
 
 
 class Units:
@@ -78,12 +78,12 @@ class Units:
         self,
         arguments: ForwardArguments,
         shape: Shape,
-        queue: Queue,
+        outlet: Outlet,
         custom: Custom,
         prefetch: Callable[[Work], None] | None,
         picks: Picks | None,
     ) -> None:
-        self.arguments, self.shape, self.queue, self.cursor = arguments, shape, queue, Cursor(queue.ring)
+        self.arguments, self.shape, self.outlet = arguments, shape, outlet
         self.block, self.blocks = block_index() // shape.cluster, block_count() // shape.cluster
         self.tile_tokens = shape.groups * arguments.packing.group_tokens
         self._custom, self._prefetch, self._picks, self._is_first = custom, prefetch, picks, Variable(True)
@@ -158,7 +158,7 @@ class Units:
         if self._custom.general:
             v_descale *= self._custom.general.dropout.gain
         value_scale = spread_nan(scale, v_descale + self.arguments.sequences.blank(unit.sequence))
-        self.queue.put(self.cursor, replace(work, carried=carried, scale=scale, value_scale=value_scale))
+        self.outlet.put(replace(work, carried=carried, scale=scale, value_scale=value_scale))
 
     def _work(self, unit: Unit, keys: Keys, begin: Int32, end: Int32, partial: Value) -> Work:
         """Without its descales."""

@@ -15,7 +15,7 @@ class Packing:
     """How queries fill a tile: token after token, each with `heads` query heads that share their keys.
 
     Such a set of heads is a slab. Where slabs do not divide a KV head's query heads, the last overlaps the one before.
-    A tile has one group of rows for each warpgroup.
+    A tile has one group of rows for each warpgroup, or with `mma.sync` for each warp.
     """
 
     heads: Int32

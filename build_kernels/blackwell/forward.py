@@ -37,7 +37,7 @@ from build_kernels.blackwell.tuning import NOTE_BYTES, ROWS, BlackwellTuning
 from build_kernels.device.fragments import Rows
 from build_kernels.device.memory import store
 from build_kernels.device.pipeline import Stage
-from build_kernels.device.queue import Queue
+from build_kernels.device.queue import Queue, QueueOutlet
 from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.threads import WARP, WARPGROUP
@@ -68,7 +68,7 @@ class Kernel:
         self.memory.initialise()
         with self.tensor_memory.allocated() as allocation:
             helpers = [
-                lambda: schedule(arguments, shape, queue, custom),
+                lambda: schedule(arguments, shape, QueueOutlet(queue), custom),
                 lambda: Loader(buffers, queue, arguments).run(),
                 lambda: Issuer(buffers, allocation).run(queue),
                 lambda: run_store(buffers, queue, arguments),

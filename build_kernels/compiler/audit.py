@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from build_kernels.compiler import cubin
-from build_kernels.limits import SHARED_BYTES
+from fmha_runtime.packs.cards import RESERVED_BYTES, TARGETS
 from fmha_runtime.packs.manifest import Kernel
-
-_RESERVED_BYTES = 1024  # the system's part of each block's shared memory, which a cubin may count as static
-_SM_BYTES = SHARED_BYTES + _RESERVED_BYTES
 
 
 @dataclass(frozen=True)
@@ -29,16 +26,17 @@ def audit(kernel: Kernel, image: bytes, ptx: str) -> list[Finding]:
     except ValueError as error:
         return [Finding("symbol", str(error))]
     sizes = tuple(parameter.size for parameter in kernel.parameters)
-    shared = max(contents.static_shared_bytes, _RESERVED_BYTES) + kernel.shared_bytes
+    shared = max(contents.static_shared_bytes, RESERVED_BYTES) + kernel.shared_bytes  # a cubin may count it as static
+    room = TARGETS[kernel.spec.arch].shared_bytes + RESERVED_BYTES
     findings = []
     if contents.parameter_sizes != sizes:
         detail = f"the cubin takes parameters of {contents.parameter_sizes} bytes, the manifest lists {sizes}"
         findings.append(Finding("parameters", f"{detail}; the tracer drops unused ones and merges equal ones"))
     if contents.threads not in (None, kernel.threads):
         findings.append(Finding("threads", f"the cubin needs {contents.threads}, the manifest says {kernel.threads}"))
-    if shared > _SM_BYTES:
-        findings.append(Finding("shared-memory", f"{shared} bytes with the static part, and {_SM_BYTES} fit"))
-    if contents.illegal_copies:
+    if shared > room:
+        findings.append(Finding("shared-memory", f"{shared} bytes with the static part, and {room} fit"))
+    if contents.illegal_copies and "global.L2::cache_hint" in ptx:
         findings.append(Finding("illegal-copy", "a cp.async has a cache policy, and a uniform part in its target"))
     return findings + _slowdowns(contents, ptx)
 

@@ -23,6 +23,7 @@ from build_kernels.attention.changes import Custom, General
 from build_kernels.attention.variants import Applied, aux_tree
 from build_kernels.compiler.built import Built
 from build_kernels.device.shared import LINE
+from build_kernels.device.target import tracing_for
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import Pointer, ptx
 from build_kernels.tuning import KINDS, tuning_for
@@ -58,7 +59,8 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
         remaining = (Int32(0) if parameter.name in zeros else next(given) for parameter in declared)
         arguments, *others = (_grow(tree, remaining) for tree in trees)
         custom = Custom(Applied.of(variant, others[-1]) if variant else None, others[0] if spec.general else None)
-        source.run(arguments, *[custom] * KINDS[spec.kind].takes_variants)
+        with tracing_for(spec.arch):
+            source.run(arguments, *[custom] * KINDS[spec.kind].takes_variants)
 
     name = re.sub(r"[^0-9A-Za-z]+", "_", "_".join(["fmha", *(str(part) for part in astuple(spec) if part)]))
     with tempfile.TemporaryDirectory() as folder:
@@ -82,8 +84,14 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
         waits_for_predecessor="griddepcontrol.wait" in text,
         aux_dtypes=variant.aux_dtypes if variant else (),
         aux_ranks=variant.aux_ranks if variant else (),
+        group_rows=getattr(source, "group_rows", 0),
+        blocks_per_sm=_blocks_per_sm(source),
     )
     return Built(kernel, cubin, text)
+
+
+def _blocks_per_sm(source: Any) -> int:
+    return getattr(source, "blocks_per_sm", 1)
 
 
 def _parameters(source: Any, tree: Any, prefix: str) -> Iterator[Parameter]:
@@ -125,8 +133,9 @@ def _launcher(source: Any, body: Callable[..., None], parameters: tuple[Paramete
         values = [_placeholder(parameter, seed + 16 * i) for i, parameter in enumerate(parameters)]
         cluster = {"cluster": (source.cluster, 1, 1)} if source.cluster > 1 else {}
         blocks = Int32(seed) * source.cluster  # the compiler would fold a constant into the kernel
-        shape = {"grid": (blocks, 1, 1), "block": (source.threads, 1, 1), **cluster}
-        kernel(*values).launch(**shape, smem=source.shared_bytes, min_blocks_per_mp=1)
+        shape: dict[str, Any] = {"grid": (blocks, 1, 1), "block": (source.threads, 1, 1), **cluster}
+        shape |= {"preferred_smem_carveout": 100}  # or the DSL looks for a GPU to work it out from
+        kernel(*values).launch(**shape, smem=source.shared_bytes, min_blocks_per_mp=_blocks_per_sm(source))
 
     return cute.jit(preprocess=False)(launch)
 

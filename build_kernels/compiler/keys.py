@@ -18,6 +18,7 @@ _COMPILER = "build_kernels.compiler.compile"
 _LEFT_OUT = (
     "build_kernels.tuning",  # reaches the key through the module and the tuning that it gives
     "fmha_runtime.packs.manifest",  # through its two versions
+    "fmha_runtime.packs.cards",  # through the tuning
     "fmha_runtime.errors",  # changes no cubin
 )
 

@@ -78,10 +78,6 @@ class Accumulator(Registers):
         self.columns = columns
         self.spans = [range(first, min(first + widest, columns)) for first in range(0, columns, widest)]
 
-    def forget(self) -> None:
-        """Before a product that overwrites it. Nothing that these registers held stays alive."""
-        self.assign(ptx("", out=[Float32] * len(self)))
-
     def read(self) -> list[list[Float32]]:
         return [[self[i + 2 * row + j] for i in range(0, len(self), 4) for j in (0, 1)] for row in (0, 1)]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from cutlass import Boolean, Int32, Int64, cute
 
+from build_kernels.device.target import predates_hopper
 from build_kernels.device.tracing import Value, ptx, traced, where
 
 WARP = 32
@@ -97,7 +98,7 @@ def count_lanes(condition: Boolean) -> Int32:
 
 def elected() -> Boolean:
     """True in one lane of the warp."""
-    return ptx("elect.sync _|$0, -1;", out=Boolean)
+    return lane_index() == 0 if predates_hopper() else ptx("elect.sync _|$0, -1;", out=Boolean)
 
 
 def sync_warp() -> None:
@@ -110,10 +111,12 @@ def sync_block() -> None:
 
 def admit_next_launch() -> None:
     """Lets the stream's next launch begin its set-up, as soon as an SM has room for it."""
-    ptx("griddepcontrol.launch_dependents;")
+    if not predates_hopper():
+        ptx("griddepcontrol.launch_dependents;")
 
 
 def follow_previous_launch() -> None:
-    """Waits for the stream's earlier work, then admits the next launch."""
-    ptx("griddepcontrol.wait;")
+    """Waits for the stream's earlier work, then admits the next launch. Before Hopper, launches never overlap."""
+    if not predates_hopper():
+        ptx("griddepcontrol.wait;")
     admit_next_launch()

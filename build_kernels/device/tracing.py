@@ -127,6 +127,10 @@ class Registers:
         for i, value in zip(range(self.count), list(values), strict=True):
             self[i] = value
 
+    def forget(self) -> None:
+        """Before they are overwritten. Nothing that these registers held stays alive."""
+        self.assign(ptx("", out=[self.kind] * len(self)))
+
 
 class Variable:
     """One mutable scalar."""

@@ -33,6 +33,13 @@ class RowSource:
     array: Array
     row_bytes: Int32
 
+    def locate(self, cache: Cache, work: Work, key: Int32, page: Int32, first_byte: int = 0) -> tuple[Pointer, Boolean]:
+        """The address of a key's row, and whether it may be read."""
+        is_paged = cache.page_table != 0
+        batch = where(is_paged, page, work.k_batch)
+        row = where(is_paged, cache.page_size.remainder(key), work.k_row + key)
+        return self.array.at(batch, row, work.kv_head) + first_byte, (key >= 0) & ~(is_paged & is_stray(cache, page))
+
 
 @dataclass(frozen=True)
 class Gathering:
@@ -68,7 +75,9 @@ class Gatherer:
             strays = [(key >= 0) & is_stray(cache, page) for key, page in zip(keys, pages, strict=True)]
             mark_corrupt(slot, (cache.page_table != 0) & reduce(operator.or_, strays))
         for first, key, page in zip(self._firsts, keys, pages, strict=True):
-            self._copy(self._tile.at(stage.address), first, *self._locate(work, key, page))
+            self._copy(
+                self._tile.at(stage.address), first, *self._source.locate(cache, work, key, page, self._first_byte)
+            )
         stage.full.arrive_after_copies()
 
     def _keys(self, work: Work, first_key: Int32, slot: Int32 | None = None) -> list[Int32]:
@@ -89,15 +98,6 @@ class Gatherer:
 
         either(picks.are_given, picked, lambda: keys.assign(consecutive))
         return list(keys)
-
-    def _locate(self, work: Work, key: Int32, page: Int32) -> tuple[Pointer, Boolean]:
-        """A row's address, and whether it may be read."""
-        cache = self._cache
-        is_paged = cache.page_table != 0
-        batch = where(is_paged, page, work.k_batch)
-        row = where(is_paged, cache.page_size.remainder(key), work.k_row + key)
-        address = self._source.array.at(batch, row, work.kv_head) + self._first_byte
-        return address, (key >= 0) & ~(is_paged & is_stray(cache, page))
 
     def _copy(self, tile: Tile, first: int, address: Pointer, exists: Boolean) -> None:
         """Copies the lanes' rows to those of the tile from `first` on."""

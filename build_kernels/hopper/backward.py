@@ -27,7 +27,6 @@ from cutlass import Int32
 from build_kernels.attention.backward.arguments import PassArguments
 from build_kernels.attention.backward.changed_weights import ChangedWeights
 from build_kernels.attention.backward.schedule import ExtremesScheduler, Geometry, Scheduler, Step, Work, each_work
-from build_kernels.attention.backward.sums import PART_BYTES, PARTS, SIDE, Finisher, place_in_part, stage_part
 from build_kernels.attention.backward.weights import Share, Weights, kept
 from build_kernels.attention.bias import Staging
 from build_kernels.attention.changes import Custom
@@ -45,8 +44,10 @@ from build_kernels.device.tracing import Registers, Value, Variable, either, whe
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.backward_loader import Feed, Loader, Statistics
 from build_kernels.hopper.backward_sender import Sender
-from build_kernels.hopper.backward_tuning import BackwardTuning, gradients, held_rows, holds_keys, planes
+from build_kernels.hopper.backward_sums import PART_BYTES, PARTS, SIDE, Finisher, place_in_part, stage_part
+from build_kernels.hopper.backward_tuning import BackwardTuning, gradients, held_rows, holds_keys
 from build_kernels.hopper.wgmma import Operand
+from build_kernels.limits import statistic_planes
 from build_kernels.small.prepare import sum_sink_terms
 from fmha_runtime.packs.manifest import Spec
 
@@ -88,7 +89,7 @@ class Kernel:
             self.dscores_ring = Ring(memory, 2, self.dscores.bytes, readers=WARPS, writers=WARPS)
             self.parts = Ring(memory, 1, PART_BYTES, readers=1, writers=4, copies=PARTS)
             self.finisher = Finisher(memory, geometry.passing, spec.dtype)
-        self.statistics = Statistics(memory, self.passing[0], planes(spec)) if geometry.holds_keys else None
+        self.statistics = Statistics(memory, self.passing[0], statistic_planes(spec)) if geometry.holds_keys else None
         self.staging = Staging(memory, WARPS, geometry.passing) if tuning.stages_bias else None
         self.shared_bytes = memory.bytes
 

@@ -12,7 +12,7 @@ from build_kernels.attention.backward.schedule import Geometry, Scheduler, Step,
 from build_kernels.attention.backward.workspace import statistics_of
 from build_kernels.attention.changes import Custom
 from build_kernels.device.pipeline import Barrier, Cursor, Ring, Signal, Stage
-from build_kernels.device.queue import Queue
+from build_kernels.device.queue import Queue, QueueOutlet
 from build_kernels.device.shared import SharedMemory, Tile
 from build_kernels.device.threads import elected
 from build_kernels.device.tma import TensorMap
@@ -78,7 +78,7 @@ class Loader:
     def run(self, queue: Queue, *sides: Sequence[Feed]) -> None:
         arguments = self.arguments
         held, passing = ([_Fetcher(feed, getattr(arguments, feed.name)) for feed in side] for side in sides)
-        for read in self.scheduler.fill(queue):
+        for read in self.scheduler.fill(QueueOutlet(queue)):
             work = read()
             with when(elected() & (work.count > 0)):
                 for fetcher in held:

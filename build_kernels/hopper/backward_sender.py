@@ -6,14 +6,14 @@ from cutlass import Int32, Int64
 
 from build_kernels.attention.backward.arguments import PassArguments
 from build_kernels.attention.backward.schedule import Geometry, Step, Work, each_work
-from build_kernels.attention.backward.sums import PART_BYTES, PARTS, wait_for
-from build_kernels.attention.backward.workspace import Ledger
+from build_kernels.attention.backward.turns import turn, wait_for
 from build_kernels.device.memory import element
 from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import publish_to_async_units
 from build_kernels.device.threads import lane_index, sync_warp, uniform
-from build_kernels.device.tracing import Value, Variable, maximum, minimum, ptx, when, where
+from build_kernels.device.tracing import Value, Variable, minimum, ptx, when, where
+from build_kernels.hopper.backward_sums import PART_BYTES, PARTS
 
 
 class Sender:
@@ -33,17 +33,8 @@ class Sender:
             self._sign()
 
     def _send(self, work: Work, step: Step) -> None:
-        shape, tile_q, tile_k = self._arguments.shape, self._geometry.passing, self._geometry.held
-        slot = work.slot + step.head * work.head_slots + step.position // tile_q
-        ((first_key, _),) = shape.window.views([step.position + work.position - work.diagonal], Int32(0))
-        tile = work.position // tile_k
-        rank = Variable(tile - maximum(first_key, 0) // tile_k)
-        with when(self._ranged):  # a tile that the ledger does not expect is all zeros, and is dropped
-            ledger = Ledger.read(shape.workspace.ledger(slot))
-            rank.value = where(ledger.expects(tile), tile - ledger.first, -1)
-        earlier = rank.value
-        bits = self._arguments.order.chain_bits
-        slot, earlier = shape.workspace.in_chain(slot, earlier & ((1 << bits) - 1), shape.heads), earlier >> bits
+        shape = self._arguments.shape
+        slot, earlier = turn(self._arguments, self._geometry, work, step, self._ranged)
         count = shape.workspace.ledger(slot) + Int64(4 * self._part)
         awaited = minimum(earlier, self._arguments.order.most_awaited)
         self._await_copy()

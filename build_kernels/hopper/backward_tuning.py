@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 from build_kernels.limits import (
     SHARED_BYTES,
+    backward_helpers,
     is_wide,
     require,
     require_head_dims,
     require_mask_tile,
     require_shared_memory,
+    statistic_planes,
     tile_bytes,
 )
 from fmha_runtime.dtypes import HALVES
@@ -38,17 +40,9 @@ def holds_keys(spec: Spec) -> bool:
 
 
 def companions(spec: Spec) -> list[Spec]:
-    """The other kernels that a call launches. The two small ones serve every head dim."""
+    """The other kernels that a call launches."""
     passes = [replace(spec, kind=f"backward_{name}") for name in ("dv", "dq") if name not in gradients(spec)]
-    passes += [replace(spec, kind="backward_norm")] if spec.variant or spec.general else []
-    small = replace(spec, head_dim=128, value_dim=128, biased=spec.general)
-    fold = replace(small, kind="backward_fold", biased=False, variant=None, general=False)
-    return [*passes, replace(small, kind="backward_prepare"), fold]
-
-
-def planes(spec: Spec) -> int:
-    """Room for the statistics of each query."""
-    return 4 if spec.variant and not spec.general else 2
+    return passes + backward_helpers(spec)
 
 
 @dataclass(frozen=True)
@@ -76,7 +70,7 @@ class BackwardTuning:
         if len(gives) == 3:  # two stages of dS, and the parts of dQ
             total += 2 * tile_bytes(held, self.tile, spec.dtype) + SUMS_BYTES
         if holds_keys(spec):
-            statistics = 4 * planes(spec) * self.tile * self.first_stages
+            statistics = 4 * statistic_planes(spec) * self.tile * self.first_stages
             total += statistics + -statistics % 1024
         return total + 2 * 128 * self.tile * self.stages_bias
 

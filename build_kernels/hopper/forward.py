@@ -16,9 +16,10 @@ from functools import partial
 from cutlass import Int32
 
 from build_kernels.attention.changes import Custom
-from build_kernels.attention.schedule import schedule
+from build_kernels.attention.schedule import FOR_LONG_QUERIES, schedule
 from build_kernels.attention.units import Shape
 from build_kernels.attention.work import Work
+from build_kernels.device.queue import QueueOutlet
 from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import either, loop, when
@@ -30,10 +31,6 @@ from build_kernels.hopper.follower import follow
 from build_kernels.hopper.group import Group
 from build_kernels.hopper.tuning import FOLLOWER_REGISTERS, ForwardTuning
 from fmha_runtime.packs.manifest import Spec
-
-FOR_LONG_QUERIES = ("order.partial_tiles", "order.stretch_tiles")
-"""A decode kernel does without these, where a forward kernel can take such calls. Back to back, a short decode takes a
-fifth longer once its code and that of `combine` pass 128 KiB, even if most of it never runs."""
 
 
 class Kernel:
@@ -56,7 +53,7 @@ class Kernel:
         ahead = partial(self._prefetch, arguments) if self.spec.kind == "decode" else None
         shape = Shape(buffers.groups, self.tile_q, self.tile_k, self.spec.biased)
         feeders = [
-            lambda: schedule(arguments, shape, queue, custom, ahead, picks),
+            lambda: schedule(arguments, shape, QueueOutlet(queue), custom, ahead, picks),
             lambda: buffers.q_loader.run(queue, self._query_sources(arguments), arguments.packing),
             lambda: buffers.k_loader.run(queue, cache, gathering, arguments.k, gathering.k, picks),
             lambda: buffers.v_loader.run(queue, cache, gathering, arguments.v, gathering.v, picks),

@@ -6,7 +6,8 @@ import fnmatch
 import re
 from collections.abc import Callable
 
-from build_kernels.lists import spelling
+from build_kernels.lists import architectures, spelling
+from fmha_runtime.packs.cards import family_of, runs
 from fmha_runtime.packs.manifest import Spec
 
 Filter = Callable[[Spec], bool]
@@ -21,10 +22,12 @@ def _by_fields(pattern: str) -> Filter:
     written = spelling.keyed(spelling.pairs(pattern), spelling.FIELDS)
     wanted = spelling.split_head_dims({field: spelling.FIELDS[field](value) for field, value in written.items()})
 
-    def matches(spec: Spec) -> bool:
-        return all(str(getattr(spec, field)).lower() == str(value).lower() for field, value in wanted.items())
+    def has(spec: Spec, field: str, value: object) -> bool:
+        if field == "arch":  # whatever such a card runs
+            return runs(architectures.capability_of(str(value)) or (0, 0), spec.arch)
+        return str(family_of(spec) if field == "family" else getattr(spec, field)).lower() == str(value).lower()
 
-    return matches
+    return lambda spec: all(has(spec, field, value) for field, value in wanted.items())
 
 
 def _by_name(pattern: str) -> Filter:

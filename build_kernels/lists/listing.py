@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from build_kernels.limits import SLOWDOWNS
-from build_kernels.lists import filters, spelling, variant_file
+from build_kernels.lists import architectures, filters, spelling, variant_file
 from build_kernels.lists.request import Request, padded, with_companions
 from build_kernels.lists.spelling import RequestError, name_of
 from build_kernels.variant import Variant
@@ -154,7 +154,10 @@ def _specs(table: Table) -> Iterator[Spec]:
         fields.setdefault("value_dim", fields["head_dim"])
         is_mla = (fields["head_dim"], fields["value_dim"]) == MLA_DIMS
         fields.setdefault("kind", "decode" if is_mla else "forward")
-        fields.setdefault("arch", DEFAULT_ARCH)
+        arch, family = fields.get("arch", DEFAULT_ARCH), fields.pop("family", None)
+        fields["arch"] = architectures.in_family(arch, family, fields["kind"])
+        if fields["arch"] is None:
+            raise RequestError(f"the {family} family has no kernels for {arch}")
         fields.setdefault("dtype", "bfloat16")
         fields.setdefault("kv_dtype", fields["dtype"])
         fields["biased"] = fields.get("biased") or fields.get("general", False)

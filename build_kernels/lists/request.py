@@ -54,8 +54,7 @@ def with_companions(requests: Collection[Request]) -> tuple[Request, ...]:
     """The requests, and then with default tunings those other kernels that their calls launch."""
     found = {request.spec: request for request in requests}
     for request in requests:
-        companions = tuning.KINDS[request.spec.kind].companions
-        for spec in companions(request.spec) if companions else ():
+        for spec in tuning.KINDS[request.spec.kind].sources[request.spec.arch].companions(request.spec):
             if spec not in found:
                 found[spec] = replace(Request.checked(spec, {}), variant=request.variant if spec.variant else None)
     return tuple(found.values())

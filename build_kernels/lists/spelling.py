@@ -12,6 +12,7 @@ from typing import Any
 from build_kernels import tuning
 from build_kernels.lists import architectures
 from fmha_runtime.errors import FmhaError
+from fmha_runtime.packs.cards import FAMILIES, arch_for
 from fmha_runtime.packs.manifest import Spec
 
 
@@ -86,7 +87,7 @@ def arch(value: object) -> str:
     capability = architectures.capability_of(str(value))
     if capability is None:
         raise RequestError(f"unknown arch {value!r:.80}. fmha-aot runs only on {architectures.supported()}")
-    found = architectures.arch_for(capability)
+    found = arch_for(capability)
     if found is None:
         major, minor = capability
         raise RequestError(
@@ -94,6 +95,12 @@ def arch(value: object) -> str:
             f"fmha-aot runs only on {architectures.supported()}"
         )
     return found
+
+
+def family(value: object) -> str:
+    if key(str(value)) not in FAMILIES:
+        raise unknown("family", value, FAMILIES)
+    return key(str(value))
 
 
 def kind(value: object) -> str:
@@ -155,6 +162,7 @@ def knob(name: str, value: object, default: object) -> object:
 FIELDS: dict[str, Callable[[object], Any]] = {
     "kind": kind,
     "arch": arch,
+    "family": family,
     "dtype": dtype,
     "kv_dtype": dtype,
     "head_dim": head_dims,
@@ -163,4 +171,4 @@ FIELDS: dict[str, Callable[[object], Any]] = {
     "general": partial(truth, "general"),
     "variant": variant,
 }
-"""How each of Spec's fields is read."""
+"""How each of Spec's fields is read, and the family, which decides among a card's architectures."""

@@ -36,8 +36,9 @@ def preload(
         complaint = f"no installed kernel serves dtype={dtype} and head_dim={head_dim} on {gpu.card.name}"
         raise MissingKernelError("\n".join([*installed.faults, complaint]))
     outputs = {"bfloat16" if kernel.spec.dtype == FP8 else kernel.spec.dtype for kernel in kernels}
-    small = [kernel for kernel in installed.kernels if kernel.spec.kind in SMALL_KINDS]
-    kernels += [k for k in small if gpu.card.runs(k.spec.arch) and (k.spec.dtype in outputs or k.spec.kind == "bounds")]
+    archs = {gpu.card.arch, *(kernel.spec.arch for kernel in kernels)}
+    small = [kernel for kernel in installed.kernels if kernel.spec.kind in SMALL_KINDS and kernel.spec.arch in archs]
+    kernels += [kernel for kernel in small if kernel.spec.dtype in outputs or kernel.spec.kind in ("bounds", "mask")]
     for kernel in kernels:
         gpu.function(kernel)
     return len(kernels)
@@ -45,15 +46,10 @@ def preload(
 
 def _attention_kernels(pack: Pack, card: Card, dtype: str | None, dims: tuple[int, int] | None) -> set[Kernel]:
     """Which pack serves a call depends on its options, so each gives its most exact kernels."""
-    kernels = {
-        kernel
-        for kernel in pack.kernels
-        if card.runs(kernel.spec.arch) and kernel.spec.kind not in SMALL_KINDS and dtype in (None, kernel.spec.dtype)
-    }
-    if dims is None:
-        return kernels
     exact, alone = set(), Catalog((pack,))
-    for kernel in kernels:
-        with suppress(MissingKernelError):  # not every kind of kernel comes in every size
-            exact.add(alone.find(replace(kernel.spec, head_dim=dims[0], value_dim=dims[1]), card))
+    for kernel in pack.kernels:
+        if card.runs(kernel) and kernel.spec.kind not in SMALL_KINDS and dtype in (None, kernel.spec.dtype):
+            spec = replace(kernel.spec, head_dim=dims[0], value_dim=dims[1]) if dims else kernel.spec
+            with suppress(MissingKernelError):  # not every kind of kernel comes in every size
+                exact.add(alone.find(spec, card))
     return exact

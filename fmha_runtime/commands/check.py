@@ -27,9 +27,7 @@ def check_installation(say: Say, *, require_gpu: bool = False) -> int:
         say(f"Nothing was launched: {error}")
         return failures + require_gpu
     say("{}, compute capability {}.{}".format(card.name, *card.capability))
-    kernels = [
-        kernel for kernel in installed.kernels if card.runs(kernel.spec.arch) and kernel.spec.kind in trials.KINDS
-    ]
+    kernels = [kernel for kernel in installed.kernels if card.runs(kernel) and kernel.spec.kind in trials.KINDS]
     if not kernels:
         say("FAILED: no installed kernel runs on this GPU, so nothing was launched")
     return failures + (not kernels) + sum(not _check_kernel(installed, kernel, say) for kernel in kernels)
@@ -88,4 +86,4 @@ def _name(kernel: Kernel) -> str:
     spec = kernel.spec
     dtypes = spec.dtype if spec.kv_dtype == spec.dtype else f"{spec.dtype} over {spec.kv_dtype}"
     extras = (["general"] if spec.general else ["softcap"] * spec.biased) + ([spec.variant] if spec.variant else [])
-    return ", ".join([spec.kind, dtypes, f"head dim {spec.head_dim}/{spec.value_dim}", *extras])
+    return ", ".join([spec.kind, spec.arch, dtypes, f"head dim {spec.head_dim}/{spec.value_dim}", *extras])

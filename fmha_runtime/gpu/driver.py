@@ -14,7 +14,7 @@ from typing import Any
 
 from fmha_runtime.errors import ArgumentError, DriverError
 from fmha_runtime.packs import catalog
-from fmha_runtime.packs.cards import CAVEATS, Card
+from fmha_runtime.packs.cards import CAVEATS, Card, preferred_family
 from fmha_runtime.packs.manifest import Kernel
 
 _OLDEST_DRIVER, _PROVEN_DRIVER = 12000, 13000
@@ -142,6 +142,8 @@ class Device:
             capability=(self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")),
             sms=self._attribute("MULTIPROCESSOR_COUNT"),
             l2_bytes=self._attribute("L2_CACHE_SIZE"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            preferred_family=preferred_family(),
         )
         self.context = int(call("cuDevicePrimaryCtxRetain", self._handle))
         self._functions: dict[tuple[str, str], Any] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fmha_runtime.errors import FmhaError, MissingKernelError, PackError
 from fmha_runtime.packs import discovery, manifest
-from fmha_runtime.packs.cards import BUILDABLE, CAVEATS, Card, only_on_hopper
+from fmha_runtime.packs.cards import CAVEATS, TARGETS, Card
 from fmha_runtime.packs.manifest import Kernel, Spec
 
 
@@ -79,7 +79,8 @@ class Catalog:
 
     @property
     def caveats(self) -> list[str]:
-        return [text for arch, text in CAVEATS.items() if any(kernel.spec.arch == arch for kernel in self.kernels)]
+        archs = {kernel.spec.arch for kernel in self.kernels}
+        return list(dict.fromkeys(text for arch, text in CAVEATS.items() if arch in archs))
 
     def pack_of(self, kernel: Kernel) -> Pack:
         return next(pack for pack in self.packs if any(each is kernel for each in pack.kernels))
@@ -90,9 +91,9 @@ class Catalog:
     def find(self, spec: Spec, card: Card, needs: Collection[str] = (), wants: Collection[str] = ()) -> Kernel:
         """The most exact kernel that can do the work of `spec` on this card, and has the parameters that it `needs`.
 
-        One that also has those which it `wants` comes before any that has not.
+        One that also has those which it `wants` comes before any that has not. Then comes the card's family.
         """
-        runnable = [kernel for kernel in self.kernels if card.runs(kernel.spec.arch)]
+        runnable = [kernel for kernel in self.kernels if card.runs(kernel)]
         defining = next((kernel for kernel in runnable if kernel.spec.variant == spec.variant), None)
         able, reasons = [], []
         for kernel in (kernel for kernel in runnable if _serves(kernel.spec, spec)):
@@ -101,7 +102,7 @@ class Catalog:
             else:
                 able.append(kernel)
         if able:
-            return min(able, key=lambda kernel: (not all(map(kernel.has, wants)), *_padding(kernel.spec)))
+            return min(able, key=lambda k: (not all(map(k.has, wants)), card.distance(k.spec), _padding(k.spec)))
         raise self._missing(spec, card, reasons)
 
     def beside(self, kernel: Kernel, spec: Spec, needs: Collection[str] = ()) -> Kernel:
@@ -127,13 +128,11 @@ class Catalog:
         return next((reason for other, reason in self.passed_over if other is kernel), None)
 
     def _missing(self, spec: Spec, card: Card, reasons: list[str]) -> FmhaError:
-        if card.arch not in BUILDABLE:
-            capability = "{}.{}".format(*card.capability)
-            return MissingKernelError(
-                f"{card.name} has compute capability {capability}; fmha-aot needs 9.0 (Hopper) or 10.x (Blackwell)"
-            )
-        if card.arch == "sm_100f" and (feature := only_on_hopper(spec)):
-            return MissingKernelError(f"{feature} needs a Hopper GPU; {card.name} is a Blackwell")
+        capability = "{} has compute capability {}.{}".format(card.name, *card.capability)
+        if card.arch not in TARGETS:
+            return MissingKernelError(f"{capability}; fmha-aot needs 8.0, 8.6, 8.9, 9.0, 10.x or 12.x")
+        if lack := card.lacks(spec):
+            return MissingKernelError(f"{lack}; {capability}")
         complaint = f"no installed kernel serves this call on {card.name}; make one with\n    {build_line(spec)}"
         return (PackError if self.faults else MissingKernelError)("\n".join([*self.faults, *reasons, complaint]))
 
@@ -143,7 +142,7 @@ def _padding(spec: Spec) -> tuple[int, bool, bool]:
 
 
 def _serves(built: Spec, wanted: Spec) -> bool:
-    """TMA pads smaller head dims with zeros, and a biased or general kernel also runs with its options off."""
+    """Smaller head dims are padded with zeros, and a biased or general kernel also runs with its options off."""
     return (
         built.kind == wanted.kind
         and (built.dtype, built.kv_dtype, built.variant) == (wanted.dtype, wanted.kv_dtype, wanted.variant)
@@ -158,6 +157,7 @@ def _serves(built: Spec, wanted: Spec) -> bool:
 def build_line(spec: Spec) -> str:
     """The shell command that builds `spec`."""
     words = ["fmha-aot", "build", "--kind", spec.kind, "--arch", spec.arch, "--dtype", spec.dtype]
+    words += ["--family", "ampere"] * any(spec.arch == target.twin for target in TARGETS.values())
     words += ["--kv-dtype", spec.kv_dtype] if spec.kv_dtype != spec.dtype else []
     words += ["--head-dim", str(spec.head_dim)]
     words += ["--value-dim", str(spec.value_dim)] if spec.value_dim != spec.head_dim else []

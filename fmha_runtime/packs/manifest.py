@@ -13,7 +13,7 @@ from fmha_runtime.packs.convention import MLA_DIMS
 
 FILE_NAME = "manifest.json"
 
-FORMAT = 3
+FORMAT = 4
 """Version of the manifest's JSON. Each adds fields whose defaults describe the packs before it, so all are read."""
 
 CONVENTION = 1
@@ -87,6 +87,10 @@ class Kernel:
     """Of the arrays that its variant reads."""
     variant_digest: str = ""
     """Of what its variant computes. Kernels of one variant are used together only if these are equal."""
+    group_rows: int = 0
+    """In each group of a forward kernel's tile. With zero, they are those of the box of `q`."""
+    blocks_per_sm: int = 1
+    """That an SM has registers for."""
 
     def has(self, name: str) -> bool:
         """Whether it has a parameter of that name, or whose path ends so."""
@@ -196,6 +200,6 @@ def _kernel(record: Any, table: list[Parameter]) -> Kernel:
     _require(_PLAIN_NAME.fullmatch(kernel.file), f"{kernel.file!r} is not the name of a file in the pack's own folder")
     _require(_PLAIN_NAME.fullmatch(kernel.symbol), f"{kernel.symbol!r} is not a kernel's symbol")
     _require(_HASH.fullmatch(kernel.sha256), f"{kernel.symbol} has no SHA-256")
-    _require(kernel.threads and kernel.cluster, f"{kernel.symbol} has no threads")
+    _require(kernel.threads and kernel.cluster and kernel.blocks_per_sm, f"{kernel.symbol} has no threads")
     _require(len(kernel.aux_dtypes) == len(kernel.aux_ranks), f"{kernel.symbol} needs a dtype and a rank for each aux")
     return kernel

@@ -39,6 +39,15 @@ def vectors(operands: Mapping[str, Layout], name: str) -> Arguments:
     return _strided(operands, name, {"batch": 0, "row": 1, "head": 2})
 
 
+def row_sources(operands: Mapping[str, Layout], *names: str) -> Arguments:
+    """For a kernel that has no tensor maps."""
+    arguments: Arguments = {}
+    for name in names:
+        arguments |= nested(f"{name}_rows.array", vectors(operands, name))
+        arguments[f"{name}_rows.row_bytes"] = operands[name].shape[3] * ITEM_BYTES[operands[name].dtype]
+    return arguments
+
+
 def numbers(operands: Mapping[str, Layout], name: str) -> Arguments:
     """An `Array` over an operand laid out as (batch, head, row)."""
     return _strided(operands, name, {"batch": 0, "row": 2, "head": 1})

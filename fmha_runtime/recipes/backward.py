@@ -21,7 +21,7 @@ from fmha_runtime.recipes.arguments import Arguments, nested
 from fmha_runtime.recipes.bounds import with_ordered_bounds
 from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
-from fmha_runtime.recipes.steps import Address, Recipe, Step, Tiles
+from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step, Tiles
 
 LEAST_WAVES = 3
 """With fewer tiles of keys than this for each SM, the query heads of a tile are shared out among several blocks."""
@@ -33,6 +33,9 @@ _MOST_CHAIN_BITS, _LEAST_CHAIN = 5, 16
 """Each chain of additions to dQ takes as long to join to the others as a few additions take."""
 
 _COUNTER_BYTES = 16
+
+_SUM_COLUMNS = "sum_columns"
+"""The parameter of the kernels that only add to the sums of dQ. A memset comes before them, and `finish` after."""
 
 
 def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
@@ -53,13 +56,20 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     arguments = _inputs(problem) | common.aux(problem, main) | workspace.arguments()
     general = General(problem, card, catalog)
     arguments |= nested("order", vars(order)) | general.arguments
+    if main.has(_SUM_COLUMNS):
+        arguments |= common.row_sources(problem.operands, "q", "k", "v", "dout") | {_SUM_COLUMNS: workspace.sum_columns}
     steps = [Step(prepare, most(ceil_div(workspace.strips, prepare.threads // 32), 1), arguments)]
     for i, kernel in enumerate(passes):
         counter = Address("workspace", workspace.offsets["counters"] + 4 * i)
         steps.append(Step(kernel, _blocks(problem, kernel, card), arguments | {"order.counter": counter}))
+    fills: tuple[Fill, ...] = ()
+    if main.has(_SUM_COLUMNS):
+        finish = catalog.beside(main, small_spec("backward_finish", spec.arch, spec.dtype))
+        steps.append(Step(finish, workspace.slots * (main.tile_q // finish.tile_q), arguments | {"order.counter": 0}))
+        fills = (Fill(Address("workspace", workspace.offsets["sums"]), workspace.sizes["sums"] // 4),)
     if workspace.shares > 1:
         steps += _folds(workspace, catalog.beside(main, small_spec("backward_fold", spec.arch, spec.dtype)))
-    recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes)
+    recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes, fills)
     return with_ordered_bounds(general.around(recipe), problem, card, catalog)
 
 
@@ -75,19 +85,19 @@ class _Order:
         """A section of one wave fits L2. Tiles that add to dQ in order may need more, or they wait for each other."""
         shares = _shares(problem, main, card)
         if not problem.settings["deterministic"]:
-            return cls(card.sms, shares)
+            return cls(card.places(main), shares)
         if not _gives(main, "dq"):
-            return cls(card.sms, shares, LIMIT)
+            return cls(card.places(main), shares, LIMIT)
         waves = 1 if problem.settings["window"] == (None, None) else main.tile_q // 32
         # An addition takes about as long as a step, so the blocks keep busy only with so many queues of additions.
         steps = ceil_div(problem.max_len_q, main.tile_q) * (problem.group // shares)
-        queues, key_tiles = card.sms // (steps + 1), ceil_div(problem.max_len_k, main.tile_k)
+        queues, key_tiles = card.places(main) // (steps + 1), ceil_div(problem.max_len_k, main.tile_k)
         heads = problem.operands["k"].shape[2] * shares * (1 if problem.has("cu_seqlens_k") else problem.batch)
         bits = 0
         if main.has("order.chain_bits"):
             while bits < _MOST_CHAIN_BITS and heads * 2**bits < queues and _LEAST_CHAIN * 2**bits < key_tiles:
                 bits += 1
-        return cls(least(most(waves * card.sms, queues * key_tiles), LIMIT // 2), shares, LIMIT, bits)
+        return cls(least(most(waves * card.places(main), queues * key_tiles), LIMIT // 2), shares, LIMIT, bits)
 
 
 def _shares(problem: Problem, main: Kernel, card: Card) -> int:
@@ -97,7 +107,7 @@ def _shares(problem: Problem, main: Kernel, card: Card) -> int:
     if group == 1 or not tiles or problem.max_len_q * group <= _SHORT_ROWS:
         return 1
     divisors = (shares for shares in range(1, group) if group % shares == 0)
-    return next((shares for shares in divisors if shares * tiles >= LEAST_WAVES * card.sms), group)
+    return next((shares for shares in divisors if shares * tiles >= LEAST_WAVES * card.places(main)), group)
 
 
 def _folds(workspace: _Workspace, kernel: Kernel) -> Iterator[Step]:
@@ -112,7 +122,7 @@ def _folds(workspace: _Workspace, kernel: Kernel) -> Iterator[Step]:
 
 def _gives(kernel: Kernel, gradient: str) -> bool:
     """The main kernel leaves out the gradients that its registers have no room for."""
-    return kernel.has(f"{gradient}.address")
+    return kernel.has(f"{gradient}.address") or (gradient == "dq" and kernel.has(_SUM_COLUMNS))
 
 
 def _tiles(problem: Problem, side: str, tile: int) -> int:
@@ -128,7 +138,7 @@ def _blocks(problem: Problem, kernel: Kernel, card: Card) -> int:
     pieces = tiles * problem.operands["q"].shape[2]
     if pieces >= LIMIT:
         raise ArgumentError(f"the call has {pieces} tiles over all heads; the backward pass needs fewer than 2^30")
-    return most(least(pieces, card.sms), 1)
+    return most(least(pieces, card.places(kernel)), 1)
 
 
 @dataclass(frozen=True)
@@ -157,17 +167,22 @@ class _Workspace:
     def plane_bytes(self) -> int:
         return 4 * self.slots * self.main.tile_q
 
+    @property
+    def sum_columns(self) -> int:
+        return round_up(int(self.problem.operands["q"].shape[3]), 64)
+
     @cached_property
     def sizes(self) -> dict[str, int]:
         operands, spec, sums = self.problem.operands, self.main.spec, _gives(self.main, "dq")
         is_custom = spec.variant is not None or spec.general
+        slot_bytes = 4 * self.main.tile_q * self.sum_columns if self.main.has(_SUM_COLUMNS) else SUMS_BYTES
         return {
             "extremes": 4 * is_custom,
             "ledgers": self.chains * self.slots * LEDGER_BYTES * (sums or is_custom),
             "counters": _COUNTER_BYTES,
             "statistics": self.plane_bytes * (4 if is_custom else 2),
             "sink_terms": 4 * self.strips * ("sinks" in operands),
-            "sums": self.chains * self.slots * SUMS_BYTES * sums,
+            "sums": self.chains * self.slots * slot_bytes * sums,
             **{name: 2 * operands[name].size * self.shares * (self.shares > 1) for name in ("dk", "dv")},
         }
 

@@ -50,7 +50,7 @@ class Dealing:
     @classmethod
     def of(cls, tiling: Tiling, card: Card) -> Dealing:
         problem, kernel = tiling.problem, tiling.kernel
-        sms, (left, right) = card.sms // kernel.cluster, problem.settings["window"]
+        sms, (left, right) = card.places(kernel), problem.settings["window"]
         is_slanted = (left is None) != (right is None) or kernel.spec.variant is not None or problem.has("mask")
         section_tiles = _section_tiles(tiling, sms, card.l2_bytes) if is_slanted else 1
         can_count = kernel.cluster == 1
@@ -62,10 +62,11 @@ class Dealing:
         if not (problem.settings["num_splits"] or problem.settings["batch_invariant"]) and _could_be_lopsided(
             tiling, sms
         ):
-            if tiling.query_tiles > 1 and kernel.has("order.partial_tiles"):
+            if kernel.has("order.partial_tiles") and (tiling.query_tiles > 1 or not kernel.has("order.team")):
                 room = least(_most_pieces(sms), tiling.most_units * ceil_div(tiling.key_tiles, LEAST_SHARE))
                 return cls(least(sms, room), partial_tiles=room, counts=can_count, section_tiles=section_tiles)
-            if tiling.query_tiles == 1 or _leaves_half_idle(tiling, sms):
+            has_few_rows = kernel.spec.kind == "decode" and kernel.group_rows > 0  # so that a decode has several tiles
+            if tiling.query_tiles == 1 or has_few_rows or _leaves_half_idle(tiling, sms):
                 team = _team(tiling.slabs, sms)
                 return cls(sms // team * team, team=team)
         splits = problem.settings["num_splits"] or 1
@@ -76,7 +77,7 @@ class Dealing:
 
     def _in_stretches(self, tiling: Tiling, sms: int) -> Dealing:
         problem, kernel = tiling.problem, tiling.kernel
-        if kernel.spec.arch != "sm_90a":  # no other kernel joins stretches, so one has all the keys
+        if kernel.spec.arch == "sm_100f":  # it joins no stretches, so one has all the keys
             return replace(self, stretch_tiles=LIMIT)
         stretch_tiles = STRETCH_KEYS // kernel.tile_k
         carries = problem.most_seen_keys > stretch_tiles * kernel.tile_k

@@ -75,7 +75,7 @@ def _attention(problem: Problem, card: Card, catalog: Catalog, general: Argument
     longest, settings, is_latent = problem.max_len_q, problem.settings, problem.values_in_keys
     short = max(DECODE_ROWS // problem.group, int(not is_latent))
     is_custom = settings["variant"] is not None or problem.is_general
-    decodes = short and not settings["batch_invariant"] and not is_custom and card.arch == "sm_90a"
+    decodes = short and not settings["batch_invariant"] and not is_custom and card.arch != "sm_100f"
     make = partial(_recipe, card=card, catalog=catalog, general=general)
     is_widened = problem.operands["q"].dtype != problem.operands["k"].dtype
     has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None

@@ -21,6 +21,7 @@ def inputs(tiling: Tiling) -> Arguments:
     return {
         **_queries(tiling),
         **_cache(tiling),
+        **(common.row_sources(problem.operands, *"qkv") if tiling.kernel.group_rows else {}),
         **nested("picks", _picks(problem)),
         "packing.heads": tiling.heads,
         "packing.group_tokens": tiling.group_tokens,
@@ -51,7 +52,7 @@ def _cache(tiling: Tiling) -> Arguments:
     pages, page_size = operands.get("page_table"), 1
     if pages:
         page_size = int(operands["k"].shape[1])
-    copy_rows = math.gcd(page_size, box_rows(tiling.kernel, "k"))
+    copy_rows = 1 if tiling.kernel.group_rows else math.gcd(page_size, box_rows(tiling.kernel, "k"))
     has_small_pages = pages is not None and copy_rows < LEAST_BOX_ROWS
     gathers = problem.has("key_indices") or (has_small_pages and tiling.kernel.has("gathering.is_on"))
     if gathers:

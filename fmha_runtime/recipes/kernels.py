@@ -11,7 +11,7 @@ from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.sizes import round_up
 
-SMALL_KINDS = ("bounds", "mask", "bias", "combine", "merge", "backward_prepare", "backward_fold")
+SMALL_KINDS = ("bounds", "mask", "bias", "combine", "merge", "backward_prepare", "backward_fold", "backward_finish")
 """One kernel of each of these serves every head dim."""
 
 GUARD = "poison"

@@ -23,7 +23,7 @@ class Tiling:
     @classmethod
     def best(cls, problem: Problem, kernel: Kernel, shortest: int, longest: int) -> Tiling:
         """Packs the heads that share keys so as to make the fewest tiles, and if it can, one for each slab."""
-        group, rows = problem.group, box_rows(kernel, "q")
+        group, rows = problem.group, group_rows(kernel)
         counts = sorted({ceil_div(group, slabs) for slabs in range(ceil_div(group, rows), group + 1)}, reverse=True)
         if problem.settings["batch_invariant"] and not kernel.has(STRETCHES):  # the packing moves a window's tiles
             return cls(problem, kernel, shortest, longest, next(n for n in counts if group % n == 0 and rows % n == 0))
@@ -34,11 +34,11 @@ class Tiling:
 
     @property
     def group_tokens(self) -> int:
-        return 1 if self.problem.has("key_indices") else box_rows(self.kernel, "q") // self.heads
+        return 1 if self.problem.has("key_indices") else group_rows(self.kernel) // self.heads
 
     @property
     def tokens(self) -> int:
-        return self.kernel.tile_q // box_rows(self.kernel, "q") * self.group_tokens
+        return self.kernel.tile_q // group_rows(self.kernel) * self.group_tokens
 
     @property
     def slabs_per_kv_head(self) -> int:
@@ -86,6 +86,10 @@ class Tiling:
             spare = self.problem.operands["q"].shape[1] - self.longest - (sequences - 1)
             sequences = least(sequences, 1 + most(spare, 0) // (self.shortest - 1))
         return least(self.most_units, most(sequences * self.query_tiles, 1) * self.slabs)
+
+
+def group_rows(kernel: Kernel) -> int:
+    return kernel.group_rows or box_rows(kernel, "q")
 
 
 def box_rows(kernel: Kernel, operand: str) -> int:

@@ -15,7 +15,7 @@ STAGES = {
     ],
     "build_kernels": [
         *("__init__", "expressions", "variant", "limits", "device", "attention", "feeds", "small"),
-        *("hopper blackwell", "tuning", "lists", "compiler", "packing", "command hook"),
+        *("ampere hopper blackwell", "tuning", "lists", "compiler", "packing", "command hook"),
     ],
 }
 ACROSS = {

@@ -5,7 +5,8 @@ In an order for reading:
     ptx, decode                                             text to instructions over 32 lanes, and those to steps
     warp, block, machine                                    divergence, a block's state, scheduling
     memory, shared, tensor_memory, tensor_map, matrices     address spaces, their hazards, and layouts
-    arithmetic, control, access, barriers, bulk, chunks, wgmma, tcgen05     the instructions
+    arithmetic, control, access, barriers, bulk, chunks, mma, wgmma, tcgen05     the instructions
+    cards                                                   which of them each card has
     driver                                                  stands in for `cuda.bindings.driver`
 
 A new pure function of registers is one entry of `arithmetic.FUNCTIONS`. Its pattern must match the whole opcode, so

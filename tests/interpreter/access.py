@@ -83,12 +83,6 @@ def _store_matrices(warp, address, source):
     _store(warp, "shared", _addresses(warp, address), warp[source].view("u1").reshape(32, 16))
 
 
-@instruction(r"ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.shared\.b16")
-def _load_matrices(warp, transposed, target, address):
-    matrices = _load(warp, "shared", _addresses(warp, address), 16).view("u2").reshape(4, 8, 8)
-    warp[target] = np.ascontiguousarray(matrices.swapaxes(1, 2) if transposed else matrices).view("u4").reshape(4, 32)
-
-
 @instruction(r"red\.relaxed\.gpu\.global\.add\.f32")
 def _reduce_floats(warp, address, value):
     memory, rows = _locate(warp, "global", _addresses(warp, address), 4)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from .decode import instruction
-from .errors import require
+from .errors import Unsupported, require
 from .shared import CHUNK, chunk_set
 
 
@@ -28,7 +28,7 @@ def _copy(warp, near, far, size, extent, policy=None):
         )
         offsets = offsets[is_wanted[is_read]]
         data[is_wanted] = warp.block.global_memory().view(int(sources.min()), int(offsets.max()) + 1)[offsets]
-    covered = chunk_set(chunks.tolist())
+    covered = chunk_set(chunks)
     shared.check(covered, "overwritten")
     shared.incoming |= covered
     warp.chunk_copies.append((chunks, data, covered))
@@ -42,10 +42,24 @@ def _arrive_when_landed(warp, address):
     warp.block.launch.in_flight.append(functools.partial(_land, warp.block.shared, copies, barrier, len(warp.each)))
 
 
+@instruction(r"cp\.async\.commit_group")
+def _commit(warp):
+    require(len(warp.each) == 32, "only some lanes end a group of copies", Unsupported)
+    warp.chunk_groups.append(warp.chunk_copies)
+    warp.chunk_copies = []
+
+
+@instruction(r"cp\.async\.wait_group")
+def _wait_for_groups(warp, later):
+    while len(warp.chunk_groups) > later.names[0]:
+        _land(warp.block.shared, warp.chunk_groups.popleft())
+
+
 @instruction(r"cp\.async\.wait_all")
 def _wait(warp):
-    copies, warp.chunk_copies = warp.chunk_copies, []
-    _land(warp.block.shared, copies)
+    _commit(warp)
+    while warp.chunk_groups:
+        _land(warp.block.shared, warp.chunk_groups.popleft())
 
 
 def _land(shared, copies, barrier=None, lanes=0):

@@ -10,7 +10,7 @@ from . import arithmetic
 from .errors import Unsupported, require
 from .ptx import FILES, Operand, Program
 
-_HANDLERS = {}
+_HANDLERS, _BATCHED = {}, {}
 _SMALLEST_BATCH = 4
 
 
@@ -22,12 +22,18 @@ def instruction(pattern):
     return lambda handler: _HANDLERS.setdefault(pattern, handler)
 
 
+def batched(pattern):
+    """As `instruction`, for one that only writes registers. Each operand's `row` and `offset` have an axis in front."""
+    return lambda handler: _BATCHED.setdefault(pattern, handler)
+
+
 class Step:
     def __init__(self, index, instructions, handler, arguments):
         self.instructions, self.handler, self.arguments = instructions, handler, arguments
         self.next = index + len(instructions)
         self.line, self.text, opcode, self.guard, self.negated, *_ = instructions[0]
-        self.converged = opcode.startswith("bar") or ".sync" in opcode  # every lane must get here first
+        # Every lane must get here first.
+        self.converged = opcode.startswith("bar") or any(".sync" in one.opcode for one in instructions)
         self.leaves = opcode.startswith(("bra", "ret"))  # the lanes that execute it do not go on to the next
         self.writes = {name for one in instructions for name in one.writes}
         self.uses = self.writes.union(*(one.reads for one in instructions))
@@ -35,10 +41,10 @@ class Step:
 
 @functools.cache
 def find(opcode):
-    """The handler or the arithmetic function, its pattern's groups, and whether it is arithmetic."""
-    for pattern, function in (_HANDLERS | arithmetic.FUNCTIONS).items():
+    """The handler or the arithmetic function, its pattern's groups, and whether it can be part of a run."""
+    for pattern, function in (_HANDLERS | _BATCHED | arithmetic.FUNCTIONS).items():
         if found := re.fullmatch(pattern, opcode):
-            return function, found.groups(), pattern in arithmetic.FUNCTIONS
+            return function, found.groups(), pattern not in _HANDLERS
 
 
 def _typed(program, operand, kind):
@@ -53,25 +59,39 @@ def _batches(program, run):
     """Gathers independent instructions of one opcode into one NumPy call: a softmax has dozens of each."""
     written, read, groups = collections.Counter(), collections.Counter(), collections.defaultdict(list)
     for one in run:
-        require(all(len(operand.names) == 1 for operand in one.operands), f"a vector in `{one.text}`", Unsupported)
-        (result,), (target, *sources) = one.writes, one.operands
-        level = written[result] = 1 + max(read[result], written[result], *(written[name] for name in one.reads))
+        level = 1 + max(*(max(read[name], written[name]) for name in one.writes), *(written[x] for x in one.reads))
+        written.update({name: level - written[name] for name in one.writes})
         for name in one.reads:
             read[name] = max(level, read[name])
-        kinds = [part for part in one.opcode.split(".") if part in FILES]
+        if find(one.opcode)[0] in _BATCHED.values():
+            groups[level, one.opcode, ()].append(one.operands)
+            continue
+        require(all(len(operand.names) == 1 for operand in one.operands), f"a vector in `{one.text}`", Unsupported)
+        (target, *sources), kinds = one.operands, [part for part in one.opcode.split(".") if part in FILES]
         typed = [_typed(program, target, kinds[0]), *(_typed(program, source, kinds[-1]) for source in sources)]
         files, rows = zip(*typed, strict=True)
         groups[level, one.opcode, files].append(rows)
     for (_, opcode, files), group in sorted(groups.items()):
         function, modifiers, _ = find(opcode)
+        if not files:
+            yield function, None, [*modifiers, *map(_stacked, zip(*group, strict=True))]
+            continue
         for rows in group if len(group) < _SMALLEST_BATCH else [np.array(group).T]:
             target, *sources = zip(files, rows, strict=True)
             yield functools.partial(function, *modifiers), Operand(*target, ()), sources
 
 
+def _stacked(operands):
+    require(all(operand.file == "i4" for operand in operands), "an operand is not of 32 bits", Unsupported)
+    return Operand("i4", np.array([each.row for each in operands]), (), np.array([each.offset for each in operands]))
+
+
 def _compute(warp, batches):
     files, whole = warp.files, len(warp.each) == 32
     for function, target, sources in batches:
+        if target is None:
+            function(warp, *sources)
+            continue
         result = function(*[files[file][row] for file, row in sources])
         if whole:
             files[target.file][target.row] = result

@@ -24,8 +24,9 @@ from fmha_runtime.api import cache
 from fmha_runtime.gpu import driver as runtime
 from fmha_runtime.gpu import keeper
 from fmha_runtime.packs import catalog
+from fmha_runtime.packs.cards import runs
 
-from . import errors, machine, tensor_map
+from . import cards, errors, machine, tensor_map
 from .memory import Memory
 
 _ITEM_BYTES = {"UINT8": 1, "BFLOAT16": 2, "FLOAT16": 2, "FLOAT32": 4, "INT32": 4}
@@ -85,7 +86,7 @@ class Driver:
         self.launches, self.calls = collections.deque(maxlen=10_000), collections.deque(maxlen=10_000)
         self.failures, self.objects, self.captures, self.owners = {}, {}, {}, {}
         self.contexts = [next(_HANDLES) for _ in range(count)]
-        self.pools, self.busy = pools, set()
+        self.pools, self.busy, self.shared_bytes = pools, set(), cards.shared_bytes(capability)
         self._encode = _ENCODE(functools.partial(self._call_from_c, "cuTensorMapEncodeTiled"))
 
     def __getattr__(self, name):
@@ -178,6 +179,7 @@ class Driver:
     def DeviceGetAttribute(self, attribute, device) -> int:
         facts = dict(zip(("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"), self.capability, strict=True))
         facts |= {"MULTIPROCESSOR_COUNT": self.sms, "L2_CACHE_SIZE": 50 << 20, "MEMORY_POOLS_SUPPORTED": self.pools}
+        facts |= {"MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_bytes}
         return facts[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def DevicePrimaryCtxRetain(self, device) -> real.CUcontext:
@@ -306,6 +308,7 @@ class Driver:
         digest = hashlib.sha256(image).hexdigest()
         for pack in catalog.in_use().packs:
             if kernel := next((kernel for kernel in pack.kernels if kernel.sha256 == digest), None):
+                require(runs(self.capability, kernel.spec.arch), "NO_BINARY_FOR_GPU")
                 return self._new(kernel=kernel, ptx=(pack.folder / kernel.file).with_suffix(".ptx"))
         raise Refusal("INVALID_IMAGE")
 
@@ -317,11 +320,12 @@ class Driver:
         return self._new(**vars(self._object(kernel)), device=self.CtxGetDevice(), shared_bytes=48 << 10)
 
     def FuncSetAttribute(self, function, attribute, value):
-        require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES") and value <= machine.MOST_SHARED_BYTES)
+        require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES") and value <= self.shared_bytes)
         self._object(function).shared_bytes = value
 
     def TensorMapEncodeTiled(self, target, element, rank, address, dims, strides, box, steps, interleave, swizzle, *_):
         self.CtxGetDevice()
+        require(self.capability >= (9, 0), "NOT_SUPPORTED")
         require(target % 64 == 0 and address and steps[:rank] == [1] * rank and not interleave)
         item_bytes = _ITEM_BYTES[real.CUtensorMapDataType(element).name.rpartition("_")[2]]
         axes = dims[:rank], strides[: rank - 1], box[:rank]
@@ -345,6 +349,7 @@ class Driver:
         require(config.gridDimX > 0 and config.sharedMemBytes <= function.shared_bytes)
         require(config.gridDimY == config.gridDimZ == config.blockDimY == config.blockDimZ == 1, "NOT_SUPPORTED")
         require(not cluster or cluster.clusterDim.y == cluster.clusterDim.z == 1)
+        require(not (cluster or overlap) or self.capability >= (9, 0), "NOT_SUPPORTED")
         kernel = function.kernel
         shape = config.gridDimX, config.blockDimX, config.sharedMemBytes, cluster.clusterDim.x if cluster else 1
         pointers = (ctypes.c_uint64 * len(kernel.parameters)).from_address(table)
@@ -354,6 +359,7 @@ class Driver:
         def run():
             self.launches.append(launch)
             if self.executes:
-                machine.Launch(function.ptx.read_text(), self.memory, [*values.values()], *shape, self.seed).run()
+                text = function.ptx.read_text()
+                machine.Launch(text, self.memory, [*values.values()], *shape, self.seed, self.capability).run()
 
         self._queue(config.hStream, run)

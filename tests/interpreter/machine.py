@@ -4,21 +4,23 @@ import random
 
 import numpy as np
 
-from . import access, bulk, chunks, control, tcgen05, wgmma  # noqa: F401 (they register their instructions)
+from . import access, bulk, cards, chunks, control, mma, tcgen05, wgmma  # noqa: F401 (they register their instructions)
 from .block import Block
 from .decode import decode
 from .errors import Deadlock, Fault, Unsupported, require
 
-MOST_SHARED_BYTES = 227 * 1024
 USUAL_RESIDENT_BLOCKS, MOST_RESIDENT_BLOCKS = 2, 132
 RESHUFFLE_CHANCE = 0.05
 PARAMETERS_START = 0x7D00_0000_0000
 
 
 class Launch:
-    """A kernel's PTX on a grid along x. `seed` chooses how warps and asynchronous work interleave."""
+    """A kernel's PTX on a grid along x. `seed` chooses how warps and asynchronous work interleave.
 
-    def __init__(self, text, memory, parameters, blocks, threads, shared_bytes, cluster=1, seed=0):
+    It is held to what a card of that `capability` has, by default that of the PTX's target.
+    """
+
+    def __init__(self, text, memory, parameters, blocks, threads, shared_bytes, cluster=1, seed=0, capability=None):
         program, self.steps = decode(text)
         self.program, self.memory = program, memory
         self.blocks, self.threads, self.shared_bytes = blocks, threads, shared_bytes
@@ -26,12 +28,15 @@ class Launch:
         require(0 < threads == program.directives.get("reqntid", threads) <= 1024, f"{threads} threads are refused")
         require(threads % 32 == 0, "a block ends in a part of a warp", Unsupported)
         require(blocks > 0 and blocks % cluster == 0, f"{blocks} blocks do not make clusters of {cluster}")
-        require(shared_bytes <= MOST_SHARED_BYTES, f"a block cannot have {shared_bytes} bytes of shared memory")
+        capability = capability or program.capability
+        room, lacking = cards.shared_bytes(capability), {x for x in program.opcodes if not cards.has(capability, x)}
+        require(shared_bytes <= room, f"a block cannot have {shared_bytes} bytes of shared memory")
+        require(not lacking, f"compute capability {capability} lacks {sorted(lacking)}")
         addresses = {name: PARAMETERS_START + offset for name, offset in program.offsets.items()}
         self.parameter_at = dict(zip(addresses.values(), parameters, strict=True))
         values = {f"*{name}": int.from_bytes(self.parameter_at[at][:8], "little") for name, at in addresses.items()}
         self.symbols = addresses | values
-        self.overlaps = any(one.opcode == "griddepcontrol.wait" for one in program.instructions)
+        self.overlaps = "griddepcontrol.wait" in program.opcodes
         self.random, self.warps, self.resident = random.Random(seed), [], 0
         self.unstarted = [range(first, first + cluster) for first in reversed(range(0, blocks, cluster))]
         self.in_flight = []  # functions that complete asynchronous work, in any order

@@ -22,6 +22,8 @@ def swizzled(offsets, swizzle_bytes):
 
 
 def chunk_set(chunks):
+    if isinstance(chunks, np.ndarray):
+        return int.from_bytes(np.packbits(np.bincount(chunks.ravel()) > 0, bitorder="little").tobytes(), "little")
     return sum(1 << chunk for chunk in set(chunks))
 
 

@@ -33,7 +33,7 @@ class Warp:
         self.cluster_wait = Wait(lambda: False, "the cluster's barrier, at which it has not arrived")
         self.unpublished = 0  # its writes to shared memory since it last arrived at a barrier
         self.bulk_groups = collections.defaultdict(lambda: [[]])  # by lane; the last group is not yet committed
-        self.chunk_copies = []  # those that no mbarrier waits for yet
+        self.chunk_copies, self.chunk_groups = [], collections.deque()  # those in no group yet, and the groups
         self.holds, self.wgmmas = [], []
         self.accesses, self.fenced_at = [], 0  # to tensor memory, until they are released
         self.issuer, self.uncommitted, self.commits = None, [], collections.deque()  # of tcgen05 products

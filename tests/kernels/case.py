@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from fmha_runtime.commands.reference import Reference
+from fmha_runtime.packs.manifest import Spec
 from fmha_runtime.problem import dropout
 
 FP8 = "float8_e4m3fn"
@@ -116,6 +117,10 @@ class Case:
     def __repr__(self):
         changed = [field.name for field in fields(self) if repr(getattr(self, field.name)) != repr(field.default)]
         return f"Case({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def spec(self):
+        return Spec("forward", "", self.dtype, self.kv_dtype or self.dtype, self.dim, self.value_dim or self.dim)
 
     @property
     def out_dtype(self):

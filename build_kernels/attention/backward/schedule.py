@@ -18,9 +18,10 @@ from build_kernels.attention.masks import View, Window
 from build_kernels.attention.sequences import Walk
 from build_kernels.attention.tickets import in_sections
 from build_kernels.device.memory import Record, fetch_add, load
+from build_kernels.device.outlet import Outlet
 from build_kernels.device.pipeline import Cursor
 from build_kernels.device.queue import Queue
-from build_kernels.device.threads import WARP, across, any_lane, from_lane, lane_index, uniform
+from build_kernels.device.threads import WARP, across, any_lane, lane_index, uniform
 from build_kernels.device.tracing import (
     Registers,
     Value,
@@ -68,6 +69,11 @@ class Step:
     """Counted from the work's first."""
     is_last: Boolean
 
+    def following(self, heads: Int32, tile: int) -> tuple[Int32, Int32]:
+        """The next step's position and head."""
+        wraps = self.head + 1 == heads
+        return self.position - where(wraps, tile, 0), where(wraps, 0, self.head + 1)
+
 
 @dataclass(frozen=True)
 class Work(Record):
@@ -108,10 +114,8 @@ class Work(Record):
         count, heads = uniform(self.count), uniform(self.heads)
         position, head = Variable(uniform(self.start)), Variable(0)
         for index in loop(0, count):
-            yield Step(index, position.value, head.value, index + 1 == count)
-            wraps = head.value + 1 == heads
-            position.value -= where(wraps, tile, 0)
-            head.value = where(wraps, 0, head.value + 1)
+            yield (step := Step(index, position.value, head.value, index + 1 == count))
+            position.value, head.value = step.following(heads, tile)
 
 
 def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
@@ -127,9 +131,9 @@ class Scheduler:
         self._shape, self._order, self._geometry, self._ranged = shape, order, geometry, ranged
         self._heads = shape.kv_heads * order.shares if geometry.holds_keys else shape.heads
 
-    def fill(self, queue: Queue) -> Iterator[Callable[[], Work]]:
-        """A loop on the GPU that queues work. The next ticket is drawn when the body is done."""
-        batch, heads, cursor = self._shape.batch, self._heads, Cursor(queue.ring)
+    def fill(self, outlet: Outlet) -> Iterator[Callable[[], Work]]:
+        """A loop on the GPU that puts work. The next ticket is drawn when the body is done."""
+        batch, heads = self._shape.batch, self._heads
         side = batch.keys if self._geometry.holds_keys else batch.queries
         walk = Walk(batch.count, lambda number: self._tiles(batch[number]) * heads)
         ticket, number, head, tile = (Variable(0) for _ in range(4))
@@ -147,16 +151,15 @@ class Scheduler:
                 number.value, head.value = overall // heads, overall % heads
 
         def more() -> Boolean:
-            with when(lane_index() == 0):
+            with when(outlet.leads()):
                 ticket.value = fetch_add(self._order.counter, 1)
-            ticket.value = from_lane(ticket.value, 0)
+            ticket.value = outlet.from_leader(ticket.value)
             either(side.cu_seqlens != 0, packed, dense)
             return number.value < batch.count
 
         with repeat(more):
-            queue.put(cursor, self._work(batch[number.value], head.value, tile.value))
-            yield partial(Work.read, cursor.latest.address)
-        queue.close(cursor)
+            yield partial(Work.read, outlet.put(self._work(batch[number.value], head.value, tile.value)))
+        outlet.close()
 
     def _rows(self, entry: Entry) -> Int32:
         return entry.key_rows if self._geometry.holds_keys else entry.query_rows
@@ -237,12 +240,12 @@ class Scheduler:
 class ExtremesScheduler(Scheduler):
     """For the pass that holds queries and adds up extreme rows' weights. Nearly always there are none."""
 
-    def fill(self, queue: Queue) -> Iterator[Callable[[], Work]]:
+    def fill(self, outlet: Outlet) -> Iterator[Callable[[], Work]]:
         any_extreme = load(self._shape.workspace.extremes) != 0
         with when(any_extreme):
-            yield from super().fill(queue)
+            yield from super().fill(outlet)
         with when(~any_extreme):
-            queue.close(Cursor(queue.ring))
+            outlet.close()
 
     def _narrowed(self, work: Work, first: Int32, end: Int32) -> tuple[Int32, Int32]:
         first, end = super()._narrowed(work, first, end)

@@ -31,7 +31,7 @@ def kept(value: Int32) -> Int32:
 
 @dataclass(frozen=True)
 class Share:
-    """One thread's part of a tile of scores. Its warpgroup has `group_rows` rows, from `first_row`."""
+    """One thread's part of a tile of scores. Its group of warps has `group_rows` rows, from `first_row`."""
 
     geometry: Geometry
     first_row: Int32

@@ -17,6 +17,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64
 
+from build_kernels.attention.backward.turns import wait_for
 from build_kernels.attention.backward.workspace import Ledger
 from build_kernels.device.arithmetic import pack
 from build_kernels.device.memory import element, load_words, store
@@ -49,11 +50,6 @@ def stage_part(address: Int32, place: Int32, values: Sequence[Float32]) -> None:
     """Stores a warpgroup's accumulator."""
     for i in range(len(values) // 4):
         store((place ^ i % 4 * 16) + address + i // 4 * CHUNK_BYTES, values[4 * i : 4 * i + 4])
-
-
-def wait_for(count: Pointer, least: Int32, nap: int) -> None:
-    with repeat(lambda: ptx("ld.acquire.gpu.global.b32 $0, [$1];", count, out=Int32) < least):
-        ptx(f"nanosleep.u32 {nap};")
 
 
 def _await_sums(arguments: Any, number: Int32, expected: Int32) -> None:

@@ -1,0 +1,1 @@
+"""Kernels on `mma.sync`, `ldmatrix` and `cp.async`, which every GPU since Ampere has."""
