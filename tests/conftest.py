@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from fmha_runtime import DriverError
 from fmha_runtime.gpu import driver
-from fmha_runtime.packs.cards import Card
+from fmha_runtime.packs.cards import TARGETS, Card
 from fmha_runtime.packs.manifest import Kernel
 from fmha_runtime.recipes import dealing
 from tests import cards
@@ -53,22 +53,29 @@ def card_of(name):
     return Card(name, capability, 4, 1 << 20, shared_bytes(capability))
 
 
+def marks_of(node):
+    return {mark.name for mark in node.iter_markers()}
+
+
 def holds_for(node, name):
-    """By its marks, and with none for Hopper and the Ampere family. A test of a kernel holds where that runs."""
-    marks = {mark.name for mark in node.iter_markers()}
+    """By its marks, and with none for Hopper and the Ampere family."""
+    marks = marks_of(node)
     if marks & {"hopper", "blackwell"}:
         return name in marks
     if name == "blackwell":
-        return bool(marks & {"any_card", "every_card", "backward"})
+        by_proxy = has_gpu() and name_of_gpu() != name
+        return "ampere" in marks or bool(marks & {"any_card", "every_card"} and not by_proxy)
     return name == "hopper" or "fp8" not in marks
 
 
 def default_cards(node):
     """With no GPU, and no card chosen. The whole suite as every card would take too long."""
-    if node.get_closest_marker("every_card"):
+    marks = marks_of(node)
+    if "every_card" in marks:
         return list(cards.CAPABILITIES)
-    marks = {mark.name for mark in node.iter_markers()}
-    return ["blackwell"] if "blackwell" in marks else ["hopper", "blackwell"] if "any_card" in marks else ["hopper"]
+    if "blackwell" in marks:
+        return ["blackwell"]
+    return ["hopper", "blackwell"] if "any_card" in marks and "ampere" not in marks else ["hopper"]
 
 
 def pytest_generate_tests(metafunc):
@@ -86,8 +93,9 @@ def can_run(item):
     name = cards.CHOSEN or (name_of_gpu() if has_gpu() else parameters.get("device", "hopper"))
     card = card_of(name)
     if isinstance(kernel := parameters.get("kernel"), Kernel):
-        is_assembled_here = not (has_gpu() and cards.CHOSEN and kernel.spec.arch == "sm_100f")
-        return card.runs(kernel) and is_assembled_here
+        if not (has_gpu() or cards.CHOSEN):  # once is enough
+            return kernel.spec.arch in (card.arch, TARGETS[card.arch].twin)
+        return card.runs(kernel) and (kernel.spec.arch != "sm_100f" or not has_gpu() or name_of_gpu() == name)
     if isinstance(case := parameters.get("case"), Case) and card.lacks(case.spec):
         return False
     return holds_for(item, name)
@@ -123,5 +131,7 @@ def arch(device):
 @pytest.fixture(scope="module")
 def variant_pack():
     """Installs the example variants and the tests' own. Name it before `device`."""
-    with variants.installed(variants.build_pack()):
+    with variants.installed(
+        variants.build_pack(cards.target(cards.CHOSEN or (name_of_gpu() if has_gpu() else "hopper")))
+    ):
         yield

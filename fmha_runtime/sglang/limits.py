@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
-from fmha_runtime.engines import Layer, refuse
+from fmha_runtime.engines import Layer, refuse, rounds_queries
 from fmha_runtime.sglang.pools import Pool, RoutedPool
 
 _CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
@@ -51,6 +51,10 @@ def check_layers(runner: Any, pool: Pool | RoutedPool, batch_invariant: bool) ->
             )
             is_expanded = runner.use_mla_backend and layer.qk_head_dim != keys.shape[2]
             shape = layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.v_head_dim
-            Layer(*shape, runner.dtype, runner.dtype if is_expanded else keys.dtype).check(
-                scale=layer.scaling, softcap=layer.logit_cap, batch_invariant=batch_invariant
-            )
+            cache_dtype, dtypes = runner.dtype if is_expanded else keys.dtype, [runner.dtype]
+            if not runner.use_mla_backend and rounds_queries(runner.dtype, cache_dtype, None):
+                dtypes.append(cache_dtype)  # only a call says whether the layer has sinks
+            for dtype in dtypes:
+                Layer(*shape, dtype, cache_dtype).check(
+                    scale=layer.scaling, softcap=layer.logit_cap, batch_invariant=batch_invariant
+                )

@@ -44,6 +44,7 @@ def test_wide_heads(device, case):
     check(case)
 
 
+@pytest.mark.ampere
 @cases(*SHARED, *WIDE)
 def test_backward(device, case):
     gradients.check(case)

@@ -8,14 +8,16 @@ import pytest
 import fmha_runtime as fmha
 from fmha_runtime.gpu import driver, transfers
 from fmha_runtime.packs import catalog
+from fmha_runtime.packs.cards import family_of
 from fmha_runtime.recipes.kernels import SMALL_KINDS
+from tests.cards import changed
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, gpu, memcheck
 from tests.kernels.gradients import Problem, check, same_bits
 from tests.kernels.mirror import Mirror
 from tests.kernels.test_specializations import launched  # noqa: F401 (a fixture)
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.ampere, pytest.mark.usefixtures("device")]
 
 SHIPPED = [k for k in catalog.Pack.read(catalog.shipped_folder()).kernels if k.spec.kind.startswith("backward")]
 DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
@@ -25,22 +27,23 @@ def at_every_dim(case, mark=lambda case: case):
     return [mark(replace(case, dim=dim, value_dim=value_dim)) for dim, value_dim in DIMS]
 
 
+@pytest.mark.every_card
 @pytest.mark.parametrize(
-    "spec",
-    [kernel.spec for kernel in SHIPPED if kernel.spec.kind == "backward"],
-    ids=lambda spec: f"{spec.dtype}-{spec.head_dim}-{spec.biased}-{spec.general}",
+    "kernel", [kernel for kernel in SHIPPED if kernel.spec.kind == "backward"], ids=lambda k: k.file.partition(".")[0]
 )
-def test_every_kernel(launched, spec):  # noqa: F811
+def test_every_kernel(launched, kernel):  # noqa: F811
     """One sequence ends just past a tile on both sides, and another has rows that see no key."""
+    spec = kernel.spec
     biases = {"softcap": 4.0, "alibi": True} if spec.biased else {}
     case = Case((133, 9), (165, 3), 1, 1, spec.head_dim, spec.value_dim, spec.dtype, causal=True, **biases)
     if spec.general:
         case = replace(case, len_q=133, len_k=165, softcap=None, bias="qk", mask="k", dropout=0.1)
-    check(case, dlse=True)
-    passes = [kernel for kernel in SHIPPED if kernel.spec.kind not in SMALL_KINDS]
-    assert {
-        kernel for kernel in launched if kernel.spec.kind not in ("bounds", "mask", "bias", "backward_prepare")
-    } == {kernel for kernel in passes if replace(kernel.spec, kind="backward") == spec}
+    with changed(preferred_family=family_of(spec)):
+        check(case, dlse=True)
+    passes = {other for other in SHIPPED if replace(other.spec, kind="backward") == spec}
+    assert {x for x in launched if x.spec.kind not in SMALL_KINDS} == {
+        x for x in passes if x.spec.kind not in SMALL_KINDS
+    }
 
 
 @cases(

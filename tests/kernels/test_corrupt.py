@@ -93,7 +93,7 @@ def bound(side, index, value):
     return spoil
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @pytest.mark.memcheck
 @pytest.mark.parametrize("side", "qk")
 @pytest.mark.parametrize(("index", "value", "corrupt"), BOUNDS)
@@ -138,7 +138,7 @@ def expect_gradients(case, spoil, corrupt):
                 assert found[name][place].tobytes() == sound[name][place].tobytes(), f"{name} of sequence {index}"
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @pytest.mark.memcheck
 @pytest.mark.parametrize("length", [-1, 141])
 @pytest.mark.parametrize("dim", [64, 256])
@@ -146,7 +146,7 @@ def test_gradients_with_a_length_outside_the_cache(dim, length):
     expect_gradients(Case(9, (140, 30), heads=1, dim=dim, capacity=140), setting("seqlens_k", 0, length), {0})
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @pytest.mark.memcheck
 @pytest.mark.parametrize("side", "qk")
 @pytest.mark.parametrize(("index", "value", "corrupt"), BOUNDS[2:])

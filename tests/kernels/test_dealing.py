@@ -67,7 +67,7 @@ def test_alibi_starts_at_the_diagonal(case):
     check(case, sequences, exact_scores=True)
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @cases(
     memcheck(Case(9, 2200, heads=1)),
     gpu(Case(128, 65536, heads=2, kv_heads=2, dim=128)),

@@ -8,7 +8,7 @@ import pytest
 from tests.kernels.case import FP8, Case
 from tests.kernels.checker import cases, check, gpu, hopper, memcheck, run, verify
 
-pytestmark = [pytest.mark.any_card, pytest.mark.usefixtures("device")]
+pytestmark = [pytest.mark.any_card, pytest.mark.fp8, pytest.mark.usefixtures("device")]
 
 
 @cases(

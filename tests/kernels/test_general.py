@@ -12,6 +12,8 @@ from tests.kernels import gradients
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, check, gpu, memcheck, run
 
+pytestmark = pytest.mark.ampere
+
 CASES = [
     memcheck(Case((70, 70), 136, bias="bhqk")),
     memcheck(Case((33, 33), 197, heads=3, bias="hqk", dim=128, dtype="float16")),

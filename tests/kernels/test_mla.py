@@ -11,7 +11,7 @@ from tests.kernels.arrays import lay_out
 from tests.kernels.case import FP8, Case
 from tests.kernels.checker import call, cases, check, gpu, memcheck, run
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("device")]
 
 
 def mla(len_q, len_k, heads, **options):

@@ -22,7 +22,7 @@ def test_forward(case):
     check(case)
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @cases(*BOTH_PASSES)
 def test_backward(case):
     gradients.check(case)

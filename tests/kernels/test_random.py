@@ -55,7 +55,7 @@ def for_both_passes(rng, longest):
     }
 
 
-def for_serving(rng, longest, is_hopper):
+def for_serving(rng, longest, arch):
     options = for_both_passes(rng, longest)
     batch, longest = rng.choice([1, 2, 5, 35] if longest > 200 else [1, 2, 3]), rng.choice([1, 1, 4]) * longest
     longest = longest if batch < 35 else 300
@@ -68,13 +68,17 @@ def for_serving(rng, longest, is_hopper):
         "num_splits": rng.choice([None, None, None, 1, 3]),
         "batch_invariant": rng.random() < 0.2,
     }
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and arch in ("sm_90a", "sm_100f"):
         dim = rng.choice([48, 64, 128, 256])
-        options |= {"kv_dtype" if is_hopper and rng.random() < 0.5 else "dtype": FP8, "dim": dim, "value_dim": dim}
+        options |= {
+            "kv_dtype" if arch == "sm_90a" and rng.random() < 0.5 else "dtype": FP8,
+            "dim": dim,
+            "value_dim": dim,
+        }
     return options
 
 
-def with_further_options(rng, longest):
+def with_further_options(rng, longest, arch):
     """Dense, as a bias and a mask need."""
     options = for_both_passes(rng, longest)
     batch, shapes = len(options["len_q"]), [None, None, "bhqk", "hqk", "bqk", "qk", "bk", "k", "bhq"]
@@ -92,7 +96,7 @@ def with_further_options(rng, longest):
         "top_left": options["offsets"] is None and rng.random() < 0.3,
         "unused": rng.choice([None, None, None, 3, 70]),
     }
-    if rng.random() < 0.1:
+    if rng.random() < 0.1 and arch == "sm_90a":
         options |= {"dim": 8 * rng.randint(33, 64), "value_dim": rng.choice([64, 320, 512])}
     return options
 
@@ -106,11 +110,11 @@ def draws(device, batch):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_forward(device, arch, batch):
     for rng, longest in draws(device, batch):
-        options = for_serving(rng, longest, arch == "sm_90a") if batch % 2 else for_both_passes(rng, longest)
+        options = for_serving(rng, longest, arch) if batch % 2 else for_both_passes(rng, longest)
         check(Case(**options))
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @pytest.mark.parametrize("batch", range(BATCHES, BATCHES + BATCHES // 2))
 def test_backward(device, batch):
     for rng, longest in draws(device, batch):
@@ -118,11 +122,11 @@ def test_backward(device, batch):
         problem.verify(problem.run(deterministic=rng.random() < 0.5), with_slack=True)
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 @pytest.mark.parametrize("batch", range(2 * BATCHES, 2 * BATCHES + BATCHES // 2))
-def test_biases_masks_and_dropout(device, batch):
+def test_biases_masks_and_dropout(device, arch, batch):
     for rng, longest in draws(device, batch):
-        case = Case(**with_further_options(rng, min(longest, 300)))
+        case = Case(**with_further_options(rng, min(longest, 300), arch))
         if batch % 2:
             check(case)
         else:
@@ -130,7 +134,7 @@ def test_biases_masks_and_dropout(device, batch):
             problem.verify(problem.run(deterministic=rng.random() < 0.5), with_slack=True)
 
 
-@pytest.mark.hopper
+@pytest.mark.ampere
 def test_the_bound_on_gradients_holds_where_they_nearly_cancel(device):
     for seed in range(300 if device.is_gpu else 10):
         problem = Problem.of(Case(1, 2, heads=1, seed=seed))

@@ -8,6 +8,8 @@ from tests.kernels import gradients, released, test_backward_variants, test_corr
 from tests.kernels.case import Case
 from tests.kernels.checker import cases, check, gpu
 
+pytestmark = pytest.mark.hopper
+
 
 @pytest.fixture(scope="module")
 def released_pack():

@@ -6,10 +6,12 @@ import pytest
 
 from fmha_runtime.gpu.launch import Launcher
 from fmha_runtime.packs import catalog
+from fmha_runtime.packs.cards import family_of
+from tests.cards import changed
 from tests.kernels.case import Case
 from tests.kernels.checker import check
 
-pytestmark = pytest.mark.any_card
+pytestmark = pytest.mark.every_card
 
 
 def case_for(kernel):
@@ -56,5 +58,6 @@ def launched(monkeypatch):
 
 
 def test_kernel(device, launched, kernel):
-    check(case_for(kernel))
+    with changed(preferred_family=family_of(kernel.spec)):
+        check(case_for(kernel))
     assert kernel in launched

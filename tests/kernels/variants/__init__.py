@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,23 @@ import pytest
 
 from fmha_runtime.api import cache
 from fmha_runtime.packs import catalog
+from fmha_runtime.packs.cards import TARGETS
 
 ROOT = Path(__file__).parents[3]
 PACK = ROOT / "build" / "variants"
 
 
-def build_pack():
+def build_pack(target="sm_90a"):
     """Needs no DSL if the pack is up to date, so it may have been built on another machine."""
+    pack, family = PACK if target == "sm_90a" else PACK.with_name(f"variants-{target}"), TARGETS[target].family
     for folder in (ROOT / "examples" / "variants", Path(__file__).parent):
-        command = [sys.executable, "-m", "fmha_runtime", "build", folder / "kernels.toml", "--out", PACK]
-        subprocess.run(command, cwd=ROOT, check=True)
-    return PACK
+        tables = (folder / "kernels.toml").read_text()
+        with tempfile.NamedTemporaryFile("w", suffix=".toml", dir=folder) as file:
+            file.write(tables.replace("[[kernels]]", f"[[kernels]]\narch = '{target}'\nfamily = '{family}'"))
+            file.flush()
+            command = [sys.executable, "-m", "fmha_runtime", "build", file.name, "--out", pack]
+            subprocess.run(command, cwd=ROOT, check=True)
+    return pack
 
 
 @contextmanager
