@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +14,11 @@ from setuptools.command.build_py import build_py
 
 
 class BuildWithKernels(build_py):
-    """Builds artifacts/, and installs its manifest and cubins as fmha_runtime/artifacts."""
+    """Builds artifacts/, for the cards in FMHA_AOT_ARCH or else for all, and installs it as fmha_runtime/artifacts."""
 
     def run(self) -> None:
-        if subprocess.call([sys.executable, "-m", "fmha_runtime", "build"]):
+        cards = [card for card in re.split("[,;]", os.environ.get("FMHA_AOT_ARCH", "")) if card.strip()]
+        if subprocess.call([sys.executable, "-m", "fmha_runtime", "build", *(f"--only=arch={x}" for x in cards)]):
             sys.exit("the kernels did not build")  # an editable install would shrug off an ordinary exception
         super().run()
         if self.editable_mode:

@@ -9,9 +9,6 @@ from build_kernels.limits import backward_helpers, require, require_mask_tile, s
 from fmha_runtime.packs.cards import TARGETS
 from fmha_runtime.packs.manifest import Spec
 
-ROOMY_BYTES = TARGETS["sm_80"].shared_bytes
-"""Cards that give a block at least so much shared memory share their tiles, and so do all others."""
-
 
 def width(spec: Spec) -> int:
     """Of all four tiles."""
@@ -61,17 +58,14 @@ class BackwardTuning:
         require_room(spec, self.warps, 1, registers=registers, shared_bytes=self.shared_bytes(spec))
 
 
-_ROOMY = {
-    64: BackwardTuning(128, 64, 4, 1),
-    128: BackwardTuning(128, 64, 8, 2),
-    256: BackwardTuning(64, 64, 8, 1, span=16),
-}
-_TIGHT = {64: _ROOMY[64], 128: BackwardTuning(64, 64, 4, 1), 256: BackwardTuning(32, 32, 4, 1, rows=16, span=16)}
-
-
 def default(spec: Spec) -> BackwardTuning:
-    room = min(TARGETS[spec.arch].shared_bytes, ROOMY_BYTES)
-    tuning = (_ROOMY if room == ROOMY_BYTES else _TIGHT)[min(width(spec), 256)]
+    """Two small blocks beat one large one, and an A100 has room for two. At head dim 256 they would be too small."""
+    if width(spec) <= 128:
+        tuning = BackwardTuning(8192 // width(spec), 64, 4, 1)
+    elif TARGETS[spec.arch].shared_bytes >= TARGETS["sm_80"].shared_bytes:
+        tuning = BackwardTuning(64, 64, 8, 1, span=16)
+    else:
+        tuning = BackwardTuning(32, 32, 4, 1, rows=16, span=16)
     if not (spec.variant or spec.general):
         return tuning
     held = min(tuning.held, 16 * tuning.warps)

@@ -78,12 +78,12 @@ def prefill(spec: Spec) -> ForwardTuning:
         tuning = ForwardTuning(16, 64 if dim <= 128 else 32, 2, holds_queries=dim <= 128)
         return replace(tuning, stages_bias=spec.general)
     if dim <= 64:
-        return ForwardTuning(32, 64, 2, holds_queries=True)
+        return ForwardTuning(32, 96 if spec.biased else 128, 2)
     return ForwardTuning(32, 64, 2) if spec.value_dim <= 128 and spec.head_dim <= 192 else ForwardTuning(16, 64, 2)
 
 
 def decode(spec: Spec) -> ForwardTuning:
     dim = max(spec.head_dim, spec.value_dim)
     if dim <= 128:
-        return ForwardTuning(16, 128 if dim <= 64 else 64, 3, stages=2, holds_queries=True)
+        return ForwardTuning(16, 128 if dim <= 64 else 64, 2, stages=2, holds_queries=True)
     return ForwardTuning(16, 64, 2)

@@ -6,9 +6,10 @@ import fnmatch
 import re
 from collections.abc import Callable
 
-from build_kernels.lists import architectures, spelling
-from fmha_runtime.packs.cards import family_of, runs
+from build_kernels.lists import spelling
+from fmha_runtime.packs.cards import family_of
 from fmha_runtime.packs.manifest import Spec
+from fmha_runtime.packs.names import runs_on
 
 Filter = Callable[[Spec], bool]
 
@@ -24,7 +25,7 @@ def _by_fields(pattern: str) -> Filter:
 
     def has(spec: Spec, field: str, value: object) -> bool:
         if field == "arch":  # whatever such a card runs
-            return runs(architectures.capability_of(str(value)) or (0, 0), spec.arch)
+            return runs_on(spec.arch, str(value))
         return str(family_of(spec) if field == "family" else getattr(spec, field)).lower() == str(value).lower()
 
     return lambda spec: all(has(spec, field, value) for field, value in wanted.items())

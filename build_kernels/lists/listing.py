@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from build_kernels.limits import SLOWDOWNS
-from build_kernels.lists import architectures, filters, spelling, variant_file
+from build_kernels.lists import filters, spelling, variant_file
 from build_kernels.lists.request import Request, padded, with_companions
 from build_kernels.lists.spelling import RequestError, name_of
 from build_kernels.variant import Variant
-from fmha_runtime.packs.cards import DEFAULT_ARCH
+from fmha_runtime.packs.cards import DEFAULT_ARCH, TARGETS
 from fmha_runtime.packs.convention import MLA_DIMS
 from fmha_runtime.packs.manifest import Spec
 
@@ -155,13 +155,21 @@ def _specs(table: Table) -> Iterator[Spec]:
         is_mla = (fields["head_dim"], fields["value_dim"]) == MLA_DIMS
         fields.setdefault("kind", "decode" if is_mla else "forward")
         arch, family = fields.get("arch", DEFAULT_ARCH), fields.pop("family", None)
-        fields["arch"] = architectures.in_family(arch, family, fields["kind"])
+        fields["arch"] = _in_family(arch, family, fields["kind"])
         if fields["arch"] is None:
             raise RequestError(f"the {family} family has no kernels for {arch}")
         fields.setdefault("dtype", "bfloat16")
         fields.setdefault("kv_dtype", fields["dtype"])
         fields["biased"] = fields.get("biased") or fields.get("general", False)
         yield Spec(**fields)
+
+
+def _in_family(arch: str, family: str | None, kind: str) -> str | None:
+    """The target that a family has for the same cards. A card's own is the default, if it has a backward pass."""
+    target = TARGETS[arch]
+    if family is None:
+        return target.twin if target.family == "blackwell" and kind.startswith("backward") else arch
+    return arch if family == target.family else target.twin if family == "ampere" else None
 
 
 def _variants(tables: Sequence[Table], folder: Path) -> dict[str | None, Variant]:

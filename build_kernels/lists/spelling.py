@@ -10,9 +10,9 @@ from pathlib import PurePath
 from typing import Any
 
 from build_kernels import tuning
-from build_kernels.lists import architectures
-from fmha_runtime.errors import FmhaError
-from fmha_runtime.packs.cards import FAMILIES, arch_for
+from fmha_runtime.errors import ArgumentError, FmhaError
+from fmha_runtime.packs import names
+from fmha_runtime.packs.cards import FAMILIES
 from fmha_runtime.packs.manifest import Spec
 
 
@@ -83,18 +83,10 @@ def dtype(value: object) -> str:
 
 
 def arch(value: object) -> str:
-    """Makes no guess at the nearest, whose kernels would not run on the card that was meant."""
-    capability = architectures.capability_of(str(value))
-    if capability is None:
-        raise RequestError(f"unknown arch {value!r:.80}. fmha-aot runs only on {architectures.supported()}")
-    found = arch_for(capability)
-    if found is None:
-        major, minor = capability
-        raise RequestError(
-            f"{value!r:.80} has compute capability {major}.{minor}, which is not supported yet. "
-            f"fmha-aot runs only on {architectures.supported()}"
-        )
-    return found
+    try:
+        return names.arch_named(str(value))
+    except ArgumentError as error:
+        raise RequestError(str(error)) from None
 
 
 def family(value: object) -> str:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import errno
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
 from fmha_runtime.errors import FmhaError
-from fmha_runtime.packs import catalog
+from fmha_runtime.packs import catalog, names
+from fmha_runtime.packs.cards import TARGETS, Card
 from fmha_runtime.packs.manifest import Kernel
 
 _PASS_THROUGH: dict[str, Any] = {
@@ -74,10 +75,17 @@ def check(require_gpu: bool) -> None:
 
 @main.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print the packs, their kernels and any faults as JSON.")
-def list_kernels(as_json: bool) -> None:
+@click.option("--arch", metavar="CARD", help="Only the kernels that such a card runs, as in --arch 'RTX 4090'.")
+def list_kernels(as_json: bool, arch: str | None) -> None:
     """Show the installed kernels, and the pack that each comes from."""
     origins = catalog.pack_folders()
     found = catalog.Catalog.read(origins)
+    if arch is not None:
+        own = names.arch_named(arch)
+        card = Card(arch, names.capability_of(own) or (0, 0), 0, 0, TARGETS[own].shared_bytes)
+        found = replace(
+            found, packs=tuple(replace(x, kernels=tuple(filter(card.runs, x.kernels))) for x in found.packs)
+        )
     if as_json:
         packs = [
             {"folder": str(pack.folder), "origin": origins[pack.folder], "kernels": list(map(_record, pack.kernels))}
@@ -88,6 +96,8 @@ def list_kernels(as_json: bool) -> None:
     for pack in found.packs:
         click.echo(f"{click.format_filename(pack.folder)} ({origins[pack.folder]})")
         _print_table([_row(kernel) for kernel in sorted(pack.kernels, key=_order)])
+    for each in (each for each in TARGETS if any(kernel.spec.arch == each for kernel in found.kernels)):
+        click.echo(f"{each}, of the {TARGETS[each].family.title()} family: {', '.join(names.cards_of(each))}")
     for caveat in found.caveats:
         click.echo(caveat)
     for fault in found.faults:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fmha_runtime.dtypes import FP8
@@ -54,26 +53,6 @@ CAVEATS = {arch: target.caveat for arch, target in TARGETS.items() if target.cav
 
 DEFAULT_ARCH = "sm_90a"
 """What a build is for unless it is told."""
-
-ARCHITECTURES: Mapping[str, Mapping[tuple[int, int], tuple[str, ...]]] = {
-    "Pascal": {(6, 0): ("P100",), (6, 1): ("P4", "P40")},
-    "Volta": {(7, 0): ("V100",)},
-    "Turing": {(7, 5): ("T4", "2060", "2070", "2080")},
-    "Ampere": {
-        (8, 0): ("A100", "A800", "A30"),
-        (8, 6): (
-            *("A2", "A10", "A16", "A40", "A2000", "A4000", "A4500", "A5000", "A5500", "A6000"),
-            *("3050", "3060", "3070", "3080", "3090"),
-        ),
-        (8, 7): ("Orin",),
-    },
-    "Ada": {(8, 9): ("L4", "L20", "L40", "Ada", "4050", "4060", "4070", "4080", "4090")},
-    "Hopper": {(9, 0): ("H100", "H200", "H800", "H20", "GH200")},
-    "Blackwell": {(10, 0): ("B100", "B200", "GB200"), (10, 3): ("B300", "GB300")},
-    "Thor": {(11, 0): ("Thor",)},
-    "RTX Blackwell": {(12, 0): ("RTX PRO", "5050", "5060", "5070", "5080", "5090"), (12, 1): ("GB10", "Spark")},
-}
-"""By compute capability, the words that tell each card by its name. Oldest first."""
 
 
 def runs(capability: tuple[int, int], arch: str) -> bool:

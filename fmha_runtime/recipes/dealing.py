@@ -18,6 +18,9 @@ from fmha_runtime.recipes.tiling import Tiling
 LEAST_SHARE = 3
 """Tiles of keys below which one more piece costs more to combine than it saves."""
 
+COMBINED_AT_ONCE = 16
+"""Up to so many pieces cost no more than two, so they may be as short as one tile."""
+
 SHORT_RUN = 8
 """So few tiles of keys are never cut. A second launch would cost the host more than it could save the GPU."""
 
@@ -46,6 +49,10 @@ class Dealing:
     """Keys are cut at multiples of so many tiles, if the call is batch-invariant."""
     carries: bool = False
     """A block may have to carry results from one stretch to the next."""
+
+    @property
+    def least_share(self) -> int:
+        return 1 if self.blocks <= COMBINED_AT_ONCE * self.team else LEAST_SHARE
 
     @classmethod
     def of(cls, tiling: Tiling, card: Card) -> Dealing:

@@ -17,7 +17,6 @@ from fmha_runtime.recipes.arguments import Arguments, nested
 from fmha_runtime.recipes.bounds import with_ordered_bounds
 from fmha_runtime.recipes.dealing import (
     GOOD_PIECE,
-    LEAST_SHARE,
     MOST_ROUNDS,
     Dealing,
     is_self_attention,
@@ -121,7 +120,7 @@ def _recipe(
         "section_tiles": dealing.section_tiles,
         "splits": dealing.splits,
         "team": dealing.team,
-        "least_share": LEAST_SHARE,
+        "least_share": dealing.least_share,
         "partial_tiles": dealing.partial_tiles,
         "most_rounds": MOST_ROUNDS,
         "good_piece": GOOD_PIECE,

@@ -34,38 +34,17 @@ def test_list_and_check_say_so():
     with Driver(count=0).installed():
         assert CAVEAT in CliRunner().invoke(main, ["list"]).output
         assert CAVEAT in CliRunner().invoke(main, ["check"]).output
-        assert CAVEAT in json.loads(CliRunner().invoke(main, ["list", "--json"]).output)["caveats"][0]
+        assert CAVEAT in " ".join(json.loads(CliRunner().invoke(main, ["list", "--json"]).output)["caveats"])
 
 
-def test_check_validates_every_kernel_of_attention():
+def test_check_validates_every_kernel():
     with Driver(capability=B200).installed() as stand_in:
         result = CliRunner().invoke(main, ["check", "--require-gpu"])
-        kernels = [k for k in catalog.installed().kernels if k.spec.arch == "sm_100f" and k.spec.variant is None]
+        kernels = {
+            k for k in catalog.installed().kernels if k.spec.arch in ("sm_100", "sm_100f") and not k.spec.variant
+        }
     assert result.exit_code == 0, result.output
-    assert {launch.kernel for launch in stand_in.launches} == set(kernels)
-
-
-def backward():
-    q = empty(1, 9, 1, 64)
-    fmha.attention_backward(q, q, q, q, q, empty(1, 1, 9, dtype="float32"))
-
-
-def mla():
-    k = empty(1, 9, 1, 576)
-    fmha.attention(
-        empty(1, 1, 16, 576), k, fmha.DeviceArray.from_pointer(k.address, (1, 9, 1, 512), k.dtype, k.strides)
-    )
-
-
-def fp8_cache():
-    fmha.attention(empty(1, 1, 1, 64), *[empty(1, 9, 1, 64, dtype="float8_e4m3fn")] * 2)
-
-
-@pytest.mark.parametrize(("call", "name"), [(backward, "the backward pass"), (mla, "MLA"), (fp8_cache, "an fp8 cache")])
-def test_what_blackwell_lacks_is_refused_by_name(call, name):
-    with recording(B200) as stand_in, pytest.raises(fmha.MissingKernelError, match=f"{name}.* Hopper"):
-        call()
-    assert not stand_in.launches
+    assert {launch.kernel for launch in stand_in.launches} == {k for k in kernels if k.spec.kind != "backward_fold"}
 
 
 @pytest.mark.parametrize(
