@@ -23,9 +23,8 @@ from fmha_runtime.packs.cards import DEFAULT_ARCH
 
 _say = partial(click.echo, err=True)
 _field = partial(click.option, multiple=True)
-_LIST_FLAGS = {
-    f"--{name.replace('_', '-')}" for name in (*spelling.FIELDS, "tuning") if name not in ("biased", "general")
-}
+_SWITCHES = ("biased", "general", "sparse")
+_LIST_FLAGS = {f"--{name.replace('_', '-')}" for name in (*spelling.FIELDS, "tuning") if name not in _SWITCHES}
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,7 @@ class _Command(click.Command):
 @_field("--variant", metavar="FILE", help="A Python file that defines a score or a mask. It is run.")
 @click.option("--biased", is_flag=True, help="Support softcap, ALiBi and a scale that is not positive.")
 @click.option("--general", is_flag=True, help="Support those, and a bias, a mask and dropout.")
+@click.option("--sparse", is_flag=True, help="For calls with lists of blocks, and no others.")
 @_field("--tuning", metavar="KEY=VALUE", help="Override a tile size or a stage count; --dry-run shows the keys.")
 @_field("--only", metavar="FILTER", help="Build a part of the list: 'kind=forward,head_dim=128', or a glob on names.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The pack.  [default: the user folder]")
@@ -126,10 +126,9 @@ def _wrapper(name: str | None) -> Callable[[Store], Path]:
     return lambda store: wheel.wrap(store, title or wheel.WheelName.after(store.folder))
 
 
-def _table(*, biased: bool, general: bool, tuning: tuple[str, ...], **fields: tuple[str, ...]) -> dict[str, Any]:
+def _table(*, tuning: tuple[str, ...], **flags: Any) -> dict[str, Any]:
     """The flags as a `[[kernels]]` table."""
-    table: dict[str, Any] = {name: _items(values) for name, values in fields.items() if values}
-    table |= {name: True for name, is_set in (("biased", biased), ("general", general)) if is_set}
+    table: dict[str, Any] = {name: name in _SWITCHES or _items(given) for name, given in flags.items() if given}
     if tuning:
         table["tuning"] = spelling.pairs(",".join(_items(tuning)))
     return table

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
-from fmha_runtime.packs.convention import WIDEST_TILE
+from fmha_runtime.packs.convention import LEAST_BLOCK, WIDEST_TILE
 from fmha_runtime.packs.manifest import Spec
 
 SHARED_BYTES = 227 * 1024
@@ -36,6 +36,14 @@ def require_mask_tile(spec: Spec, knob: str, columns: int, stages_bias: bool) ->
     require(spec.general or not stages_bias, "stages_bias is for a general kernel")
 
 
+def require_listed_tiles(spec: Spec, **tiles: int) -> None:
+    for knob, rows in tiles.items():
+        require(
+            not spec.sparse or (rows > 0 and LEAST_BLOCK % rows == 0),
+            f"{knob} of a sparse kernel divides {LEAST_BLOCK}",
+        )
+
+
 def tile_bytes(rows: int, columns: int, dtype: str) -> int:
     """In shared memory, rows are padded to whole 128-byte lines."""
     return rows * -(-columns * ITEM_BYTES[dtype] // 128) * 128
@@ -57,7 +65,7 @@ def backward_helpers(spec: Spec) -> list[Spec]:
     """The kernels that go with a backward one in every family. The two small ones serve every head dim."""
     norms = [replace(spec, kind="backward_norm")] if spec.variant or spec.general else []
     small = replace(spec, head_dim=128, value_dim=128, biased=spec.general)
-    fold = replace(small, kind="backward_fold", biased=False, variant=None, general=False)
+    fold = replace(small, kind="backward_fold", biased=False, variant=None, general=False, sparse=False)
     return [*norms, replace(small, kind="backward_prepare"), fold]
 
 

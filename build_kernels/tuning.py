@@ -93,6 +93,8 @@ KINDS = {
     "backward_finish": _untuned("ampere.finish", "ampere"),
     "bias": _untuned("small.bias"),
     "mask": _untuned("small.mask"),
+    "block_marks": _untuned("small.block_marks"),
+    "block_lists": _untuned("small.block_lists"),
     "bounds": _untuned("small.bounds"),
     "combine": _untuned("small.combine"),
     "merge": _untuned("small.merge"),
@@ -105,6 +107,8 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
     require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
     require(not spec.general or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel is never general")
+    is_listed = KINDS[spec.kind].takes_variants and spec.kind not in ("decode", "narrow")
+    require(not spec.sparse or is_listed, f"a {spec.kind} kernel is never sparse")
     require(spec.biased or not spec.general, "a general kernel is biased too")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
     source = KINDS[spec.kind].sources[spec.arch]

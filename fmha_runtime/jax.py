@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from numbers import Real
@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
-from fmha_runtime.api import backward, forward
+from fmha_runtime.api import backward, forward, merge
 from fmha_runtime.api.plans import Plan
 from fmha_runtime.arrays import dlpack
 from fmha_runtime.arrays.device_array import DeviceArray
 from fmha_runtime.dtypes import dtype_name
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
-from fmha_runtime.problem.layout import row_major
+from fmha_runtime.problem.layout import Layout, row_major
+from fmha_runtime.problem.merge import merge_problem, part_names
 from fmha_runtime.problem.options import (
     AUX,
     DIFFERENTIABLE,
@@ -34,7 +35,7 @@ from fmha_runtime.problem.options import (
     spread,
 )
 
-__all__ = ["attention"]
+__all__ = ["attention", "merge_states"]
 
 Arrays = dict[str, Any]
 Settings = tuple[tuple[str, Any], ...]
@@ -82,6 +83,20 @@ def attention(
         read_settings(which, {name: value for name, value in settings.items() if value is not None})
     out, lse = _attention(tuple(sorted(settings.items())), arrays)
     return (out, lse) if return_lse else out
+
+
+def merge_states(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """`fmha_runtime.merge_states`, in operations that XLA fuses and differentiates."""
+    merge.check_parts(outs, lses)
+    parts = zip((name for names in part_names(len(outs)) for name in names), (*outs, *lses), strict=True)
+    merge_problem({name: Layout.of(x.shape, dtype_name(x.dtype)) for name, x in parts}, len(outs))
+    stacked = jnp.stack(lses)
+    is_empty = jnp.isneginf(stacked)
+    has_no_keys = is_empty.all(0)
+    stacked = jnp.where(has_no_keys, 0, stacked)  # or the gradient would be NaN
+    weights, is_empty = (jnp.swapaxes(x, -1, -2)[..., None] for x in (jax.nn.softmax(stacked, axis=0), is_empty))
+    out = (weights * jnp.where(is_empty, 0, jnp.stack([part.astype(jnp.float32) for part in outs]))).sum(0)
+    return out.astype(outs[0].dtype), jnp.where(has_no_keys, -jnp.inf, jax.nn.logsumexp(stacked, axis=0))
 
 
 def _array(name: str, value: Any) -> Any:

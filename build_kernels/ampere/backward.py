@@ -43,7 +43,7 @@ DQ_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Arguments(PassArguments):
+class BackwardArguments(PassArguments):
     q_rows: RowSource
     k_rows: RowSource
     v_rows: RowSource
@@ -54,7 +54,7 @@ class Arguments(PassArguments):
 
 
 class Kernel:
-    Arguments, cluster = Arguments, 1
+    Arguments, cluster = BackwardArguments, 1
 
     def __init__(self, spec: Spec, tuning: BackwardTuning) -> None:
         self.spec, self.tuning, self.width = spec, tuning, width(spec)
@@ -70,11 +70,11 @@ class Kernel:
         self.staging = Staging(memory, tuning.warps, tuning.span) if tuning.stages_bias else None
         self.shared_bytes = memory.bytes
 
-    def run(self, arguments: Arguments, custom: Custom) -> None:
+    def run(self, arguments: BackwardArguments, custom: Custom) -> None:
         follow_previous_launch()
         with when(warp_index() == 0):
             sum_sink_terms(arguments.shape, arguments.dsinks, self.spec.dtype)
-        scheduler = Scheduler(arguments.shape, arguments.order, self.geometry, ranged=custom.has_ranges)
+        scheduler = Scheduler(arguments.shape, arguments.order, self.geometry, custom)
         for work in scheduler.fill(self.desk):
             Warp(self, arguments, custom, work).run()
 
@@ -87,7 +87,7 @@ class Kernel:
 class Warp:
     """One warp's part in a piece of work."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, custom: Custom, work: Callable[[], Work]) -> None:
+    def __init__(self, kernel: Kernel, arguments: BackwardArguments, custom: Custom, work: Callable[[], Work]) -> None:
         self.kernel, self.arguments, self.custom, self.work = kernel, arguments, custom, work
         spec, tuning, warp = kernel.spec, kernel.tuning, warp_index()
         self.copier, self.warp = Copier(kernel.threads), warp
@@ -108,14 +108,14 @@ class Warp:
         self.first_row, self.first_column = warp % bands * rows, warp % half // bands * self.total.columns
 
     def run(self) -> None:
-        kernel, work = self.kernel, self.work()
+        kernel, work, lists = self.kernel, self.work(), self.custom.lists
         self.total.fill(work.blank)
         with when(uniform(work.count) > 0):
             for ring, source in ((kernel.k, self.arguments.k_rows), (kernel.v, self.arguments.v_rows)):
                 self.copier.start_run(ring[0], source, (work.held_batch, work.held_row, work.held_head), work.used)
-            self.fetch(0, work.start, 0)
+            self.fetch(0, work.listed(0, kernel.tuning.tile, lists) if lists else work.start, 0)
             self.weigher.begin(work)
-            for step in work.steps(kernel.tuning.tile):
+            for step in work.steps(kernel.tuning.tile, lists):
                 self.step(step)
         self.write()
 
@@ -135,7 +135,9 @@ class Warp:
 
     def fetch_next(self, step: Step) -> None:
         with when(~step.is_last):
-            self.fetch(step.index + 1, *step.following(self.work().heads, self.kernel.tuning.tile))
+            work, index, tile, lists = self.work(), step.index + 1, self.kernel.tuning.tile, self.custom.lists
+            position, head = (work.listed(index, tile, lists), 0) if lists else step.following(work.heads, tile)
+            self.fetch(index, position, head)
 
     def fetch(self, index: Value, position: Int32, head: Value) -> None:
         kernel, arguments, work, tuning = self.kernel, self.arguments, self.work(), self.kernel.tuning
@@ -193,7 +195,7 @@ class Warp:
         dq = Strips(DQ_ROWS, min(kernel.width * bands // tuning.warps, 64))
         row, stride = self.warp % bands * DQ_ROWS, tuning.warps // bands * dq.columns
         sender = Sender(self.arguments, kernel.geometry, self.arguments.sum_columns, tuning.warps)
-        with sender.in_turn(self.work, step, self.custom.has_ranges):
+        with sender.in_turn(self.work, step, self.custom):
             for column in loop(self.warp // bands * dq.columns, self.arguments.shape.head_dim, stride):
                 left, right = Part(kernel.exchange[0], 0, tuning.tile + row), Part(kernel.k[0], 0, column)
                 dq.fill(0.0)

@@ -13,7 +13,7 @@ from functools import partial
 
 from cutlass import Boolean, Int32
 
-from build_kernels.ampere.loader import Arguments, Loader, Places, PlaceTable
+from build_kernels.ampere.loader import AmpereArguments, Loader, Places, PlaceTable
 from build_kernels.ampere.mma import Part, Squares, Strips, in_registers, multiply
 from build_kernels.ampere.pool import pool
 from build_kernels.ampere.tuning import ForwardTuning
@@ -37,7 +37,7 @@ from fmha_runtime.packs.manifest import Spec
 
 
 class Kernel:
-    Arguments, cluster = Arguments, 1
+    Arguments, cluster = AmpereArguments, 1
 
     def __init__(self, spec: Spec, tuning: ForwardTuning) -> None:
         self.spec, self.tuning, self.is_decode = spec, tuning, spec.kind == "decode"
@@ -54,7 +54,7 @@ class Kernel:
         self.staging = Staging(memory, tuning.warps, self.tile_k) if tuning.stages_bias else None
         self.shared_bytes = max(memory.bytes, self.queries.offset + tuning.pool_bytes(spec))
 
-    def run(self, arguments: Arguments, custom: Custom) -> None:
+    def run(self, arguments: AmpereArguments, custom: Custom) -> None:
         groups = self.tile_q // self.group_rows
         shape = Shape(groups, self.tile_q, self.tile_k, self.spec.biased, takes_shares=self.is_decode)
         self.table.fill(arguments.packing)
@@ -64,11 +64,15 @@ class Kernel:
 class Warp:
     """One warp's part in the piece of work at `slot`."""
 
-    def __init__(self, kernel: Kernel, arguments: Arguments, custom: Custom, slot: Int32) -> None:
+    def __init__(self, kernel: Kernel, arguments: AmpereArguments, custom: Custom, slot: Int32) -> None:
         spec, tuning, warp = kernel.spec, kernel.tuning, warp_index()
         self.kernel, self.arguments, self.work = kernel, arguments, partial(Work.read, slot)
-        self.loader = Loader(arguments, Copier(kernel.threads), slot, kernel.keys, kernel.values, spec.biased)
-        self.group, self.first_key, self.period = (0, 8 * warp, 8 * tuning.warps) if kernel.is_decode else (warp, 0, 8)
+        self.loader = Loader(
+            arguments, Copier(kernel.threads), slot, kernel.keys, kernel.values, spec.biased, custom.lists
+        )
+        self.group: Value = 0 if kernel.is_decode else warp
+        self.first_key: Value = 8 * warp if kernel.is_decode else 0
+        self.period = 8 * tuning.warps if kernel.is_decode else 8
         self.scores = Strips(tuning.rows, tuning.tile_k * 8 // self.period)
         self.weights = [Fragment(self.scores.columns, spec.dtype) for _ in self.scores.each]
         self.output = Strips(tuning.rows, spec.value_dim)
@@ -116,9 +120,8 @@ class Warp:
         before = uniform(where(self.group * tokens < work.tokens, end - work.first_key, 0))
 
         def takes(step: Int32) -> Value:
-            start = (
-                uniform(self.loader.start(self.work(), step)) if self.kernel.spec.biased else step * self.kernel.tile_k
-            )
+            start = self.loader.start(self.work(), step)
+            start = uniform(start) if self.kernel.spec.biased or self.kernel.spec.sparse else start
             return (step == 0) | ((start > after) & (start < before))
 
         return takes

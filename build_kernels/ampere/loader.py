@@ -9,6 +9,7 @@ from typing import Any
 from cutlass import Int32
 
 from build_kernels.attention.arguments import ForwardArguments
+from build_kernels.attention.lists import Lists
 from build_kernels.attention.picks import NO_KEY
 from build_kernels.attention.results import is_owned
 from build_kernels.attention.work import Packing, Place, Work, tile_at
@@ -22,7 +23,7 @@ from build_kernels.feeds.rows import RowSource
 
 
 @dataclass(frozen=True)
-class Arguments(ForwardArguments):
+class AmpereArguments(ForwardArguments):
     q_rows: RowSource
     k_rows: RowSource
     v_rows: RowSource
@@ -66,10 +67,17 @@ class Loader:
     """Tiles of keys and of values take turns, each a group of copies. A stage is refilled as soon as it is free."""
 
     def __init__(
-        self, arguments: Arguments, copier: Copier, slot: Int32, keys: Ring, values: Ring, pivots: bool
+        self,
+        arguments: AmpereArguments,
+        copier: Copier,
+        slot: Int32,
+        keys: Ring,
+        values: Ring,
+        pivots: bool,
+        lists: Lists | None,
     ) -> None:
         self._arguments, self._copier, self._slot, self._pivots = arguments, copier, slot, pivots
-        self._keys, self._values = keys, values
+        self._keys, self._values, self._lists = keys, values, lists
         self._page = Variable(self._look_up(0))
         """Of this lane's row in the next tiles."""
 
@@ -99,7 +107,8 @@ class Loader:
 
     def start(self, work: Work, step: Value) -> Int32:
         """Of a step's tile, counted from the work's first key."""
-        return (tile_at(step, work.pivot, work.tiles) if self._pivots else step) * self._keys.tile.rows
+        is_in_order = not (self._pivots or self._lists)
+        return (step if is_in_order else tile_at(step, work.pivot, work.tiles, self._lists)) * self._keys.tile.rows
 
     def _fetch(self, step: Value, *, is_keys: bool) -> None:
         arguments, cache, work = self._arguments, self._arguments.cache, Work.read(self._slot)

@@ -28,13 +28,13 @@ WARPS = 4
 
 
 @dataclass(frozen=True)
-class Arguments(PassArguments):
+class NormArguments(PassArguments):
     q_rows: RowSource
     k_rows: RowSource
 
 
 class Kernel:
-    Arguments, threads, cluster = Arguments, WARPS * WARP, 1
+    Arguments, threads, cluster = NormArguments, WARPS * WARP, 1
     tile_q, tile_k = WARPS * WARP_ROWS, 32
 
     def __init__(self, spec: Spec, tuning: object) -> None:
@@ -44,15 +44,15 @@ class Kernel:
         self.q, self.k = (Ring.reserve(memory, tile) for tile in tiles)
         self.shared_bytes = memory.bytes
 
-    def run(self, arguments: Arguments, custom: Custom) -> None:
+    def run(self, arguments: NormArguments, custom: Custom) -> None:
         follow_previous_launch()
         if custom.has_extremes:
-            scheduler = ExtremesScheduler(arguments.shape, arguments.order, self.geometry, ranged=custom.has_ranges)
+            scheduler = ExtremesScheduler(arguments.shape, arguments.order, self.geometry, custom)
             for work in scheduler.fill(self.desk):
                 with when(uniform(work().count) > 0):
                     self._add_up(arguments, custom, work)
 
-    def _add_up(self, arguments: Arguments, custom: Custom, read: Callable[[], Work]) -> None:
+    def _add_up(self, arguments: NormArguments, custom: Custom, read: Callable[[], Work]) -> None:
         work, copier, first_row = read(), Copier(self.threads), warp_index() * WARP_ROWS
         share = Share(self.geometry, first_row, WARP_ROWS, own_rows(first_row, WARP_ROWS), thread_columns())
         weigher, sums = ChangedWeights(share, arguments, self.spec, custom, None), Registers(len(share.rows))
@@ -63,7 +63,7 @@ class Kernel:
         sums.assign([0.0] * len(sums))
         weigher.begin(work)
         copier.start_run(self.q[0], arguments.q_rows, (work.held_batch, work.held_row, work.held_head), work.used)
-        for step in work.steps(self.tile_k):
+        for step in work.steps(self.tile_k, custom.lists):
             place = work.passing_batch, work.passing_row + step.position, work.passing_head
             copier.start_run(self.k[0], arguments.k_rows, place, work.length - step.position)
             commit()

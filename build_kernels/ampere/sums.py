@@ -15,6 +15,7 @@ from build_kernels.attention.backward.arguments import PassArguments
 from build_kernels.attention.backward.schedule import Geometry, Step, Work
 from build_kernels.attention.backward.turns import slot_of, turn, wait_for
 from build_kernels.attention.backward.workspace import Workspace
+from build_kernels.attention.changes import Custom
 from build_kernels.device.fragments import Rows
 from build_kernels.device.memory import element
 from build_kernels.device.shared import LINE
@@ -34,12 +35,12 @@ class Sender:
         self._arguments, self._geometry, self._columns, self._warps = arguments, geometry, columns, warps
 
     @contextmanager
-    def in_turn(self, work: Callable[[], Work], step: Step, ranged: Value) -> Iterator[None]:
+    def in_turn(self, work: Callable[[], Work], step: Step, custom: Custom) -> Iterator[None]:
         """Around a step's additions. If they must be reproducible, the ledger counts the warps that are done."""
         workspace = self._arguments.shape.workspace
         self._slot, earlier = Variable(slot_of(work(), step, self._geometry)), Variable(-1)
         with when(self._arguments.order.most_awaited > 1):
-            self._slot.value, earlier.value = turn(self._arguments, self._geometry, work(), step, ranged)
+            self._slot.value, earlier.value = turn(self._arguments, self._geometry, work(), step, custom)
             wait_for(workspace.ledger(self._slot.value), earlier.value * self._warps, nap=32)
         yield
         with when(earlier.value >= 0):

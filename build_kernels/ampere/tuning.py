@@ -7,7 +7,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from build_kernels.limits import require, require_head_dims, require_mask_tile, require_shared_memory, tile_bytes
+from build_kernels.limits import (
+    require,
+    require_head_dims,
+    require_listed_tiles,
+    require_mask_tile,
+    require_shared_memory,
+    tile_bytes,
+)
 from fmha_runtime.dtypes import HALVES
 from fmha_runtime.packs.cards import TARGETS
 from fmha_runtime.packs.convention import WIDEST_TILE
@@ -65,6 +72,7 @@ class ForwardTuning:
         step = 64 if is_decode else 4 * max(self.warps, 4)
         require(0 < self.tile_k <= 128 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 128")
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
+        require_listed_tiles(spec, tile_q=self.tile_q(spec), tile_k=self.tile_k)
         require(1 <= self.stages <= 4, "stages is 1 to 4")
         own_keys = self.tile_k // (self.warps if is_decode else 1)
         words = spec.value_dim // 2 + own_keys // 2 + spec.head_dim // 4 * self.holds_queries
@@ -78,7 +86,7 @@ def prefill(spec: Spec) -> ForwardTuning:
         tuning = ForwardTuning(16, 64 if dim <= 128 else 32, 2, holds_queries=dim <= 128)
         return replace(tuning, stages_bias=spec.general)
     if dim <= 64:
-        return ForwardTuning(32, 96 if spec.biased else 128, 2)
+        return ForwardTuning(32, 128 if not spec.biased else 64 if spec.sparse else 96, 2)
     return ForwardTuning(32, 64, 2) if spec.value_dim <= 128 and spec.head_dim <= 192 else ForwardTuning(16, 64, 2)
 
 

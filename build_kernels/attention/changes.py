@@ -8,6 +8,7 @@ from cutlass import Boolean, Float32, Int32
 
 from build_kernels.attention.bias import AddBias, Matrix
 from build_kernels.attention.dropout import Dropout, Dropper
+from build_kernels.attention.lists import Lists, Sparse
 from build_kernels.attention.mask_bits import HideMasked, MaskBits
 from build_kernels.attention.masks import View
 from build_kernels.attention.scores import Change, Held, Locate, Patch, Scale, ScaleAndCap, Scoring, Slope
@@ -32,9 +33,15 @@ class General:
 class Custom:
     variant: Applied | None = None
     general: General | None = None
+    sparse: Sparse | None = None
 
     def __bool__(self) -> bool:
+        """Whether it changes scores."""
         return bool(self.variant or self.general)
+
+    @property
+    def lists(self) -> Lists | None:
+        return self.sparse.lists if self.sparse else None
 
     def defines(self, result: str) -> bool:
         return self.variant is not None and self.variant.defines(result)
@@ -46,7 +53,9 @@ class Custom:
 
     @property
     def has_ranges(self) -> Value:
-        """Whether `key_range` says anything. It may be known only on the GPU."""
+        """Whether tiles are skipped by `key_range`. It may be known only on the GPU. Lists take its place."""
+        if self.sparse:
+            return False
         return self.defines("first") or (self.general is not None and self.general.mask.is_given)
 
     @property

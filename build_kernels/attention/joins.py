@@ -132,7 +132,7 @@ class Joiner:
 
     def _mix(self, writer: Writer, work: Work, output: Output, first: int, shares: Sequence[Float32]) -> None:
         """Columns past the head dim are read too, from the next row or from a margin after the last."""
-        rows, offset = output.read(), writer.columns.offset
+        rows, offset = [list(row) for row in output.read()], writer.columns.offset
         for place, row, share in zip(writer.places, rows, shares, strict=True):
             address, _ = writer.partial_values(self._carried_row(work, place))
             for i in (i for i in range(0, len(row), 2) if first <= offset(i) < first + COLUMNS_AT_ONCE):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cutlass import Int32
 
 from build_kernels.device.arithmetic import Divisor
-from build_kernels.device.tracing import Registers, Value, maximum, minimum, when, where
+from build_kernels.device.tracing import Registers, Value, ceil_div, maximum, minimum, when, where
 
 View = tuple[Int32, Int32]
 """The first key in view, which may be negative, and one past the last."""
@@ -44,3 +44,9 @@ class Window:
         """Those that they all see."""
         (_, end), (first, _) = self.views([diagonal, diagonal + rows - 1], length, origin)
         return first, end
+
+
+def tiles_in(view: View, rows: Int32, tile: Value) -> tuple[Int32, Int32]:
+    """The first tile of the other side that so many `rows` have in view, and one past the last."""
+    first, end = maximum(view[0], 0), view[1]
+    return first // tile, where((rows > 0) & (first < end), ceil_div(end, tile), 0)

@@ -40,7 +40,7 @@ def schedule(
     tables |= sequences.seqlens_q | sequences.seqlens_k
     guessed = (order.team != 0) & (sequences.count <= WARP) & bool(prefetch)
     records_cuts = (order.splits > 1) | (order.partial_tiles != 0)
-    with when(((tables != 0) & ~guessed) | records_cuts | bool(custom)):
+    with when(((tables != 0) & ~guessed) | records_cuts | bool(custom or custom.lists)):
         follow_previous_launch()  # or else the first work can be made ready beforehand
     if shape.takes_shares:
         either(order.team == 0, Tickets(units).run, partial(by_guessed_shares if prefetch else by_shares, units))

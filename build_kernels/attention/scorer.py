@@ -39,6 +39,7 @@ class Scorer:
     ) -> None:
         self._tile_k, self._places, self._pivots = held.tile, places, spec.biased
         self._pivot, self._tiles = Variable(0), Variable(0)
+        self._lists, self._listed = custom.lists, Variable(0)
         has_descales = spec.kv_dtype == FP8
         must_scale = has_descales and bool(custom.variant or picks)
         self._changes = Changes(held, spec, arguments.scoring, custom, staging, must_scale=must_scale)
@@ -50,7 +51,13 @@ class Scorer:
 
     def request(self, work: Callable[[], Work], step: Value) -> None:
         """Call before the product, and for new work even before `begin`."""
-        self._changes.request(lambda: self._patch(work, tile_at(step, work().pivot, work().tiles) * self._tile_k))
+
+        def start() -> Int32:
+            return tile_at(step, work().pivot, work().tiles, self._lists) * self._tile_k
+
+        if self._lists:
+            self._listed.value = uniform(start())
+        self._changes.request(lambda: self._patch(work, start()))
 
     def begin(self, work: Work) -> Float32:
         """Prepares for new work, and returns the factor that turns a score into an exponent of two."""
@@ -82,6 +89,8 @@ class Scorer:
         self._changes.drop(weights, partial(self._patch, work, self._start(step)))
 
     def _start(self, step: Value) -> Value:
+        if self._lists:
+            return self._listed.value
         return (tile_at(step, self._pivot.value, self._tiles.value) if self._pivots else step) * self._tile_k
 
     def _patch(self, work: Callable[[], Work], start: Value) -> Patch:

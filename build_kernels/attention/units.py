@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,8 @@ from cutlass import Boolean, Int32
 
 from build_kernels.attention.arguments import ForwardArguments
 from build_kernels.attention.changes import Custom
+from build_kernels.attention.lists import Lists
+from build_kernels.attention.masks import tiles_in
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.results import Cut
 from build_kernels.attention.sequences import Sequence
@@ -31,6 +34,9 @@ class Keys:
     tiles: Int32
     """At least one: queries that see nothing go through one hidden tile."""
     length: Int32
+    listed: Value = None
+    """With lists, the index of the first."""
+    is_bad: Value = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,8 @@ class Units:
         """Groups of rows that a sequence leaves idle are in its first tile, which a causal mask makes cheap."""
         length, group = sequence.queries.length, self.arguments.packing.group_tokens
         spare = divide_up(length, self.tile_tokens) * self.tile_tokens - length
-        idle = sum(where(spare >= count * group, group, 0) for count in range(1, self.shape.groups))
+        movable = range(1, 1 if self._custom.lists else self.shape.groups)  # a tile keeps to its list's block
+        idle = sum(where(spare >= count * group, group, 0) for count in movable)
         position, end = maximum(tile * self.tile_tokens - idle, 0), (tile + 1) * self.tile_tokens - idle
         packing = self.arguments.packing
         kv_head, own_slab = divide(slab, packing.slabs_per_kv_head)
@@ -110,8 +117,10 @@ class Units:
         return Unit(sequence, kv_head, head, skipped, position, minimum(end, length) - position)
 
     def keys_of(self, unit: Unit) -> Keys:
-        """Only those that a mask or a variant's `key_range` lets any of the unit's rows see."""
+        """Only those that a list, a mask or a variant's `key_range` lets any of the unit's rows see."""
         sequence, heads = unit.sequence, self.arguments.packing.heads
+        if self._custom.lists:
+            return self._listed_keys(unit, self._custom.lists)
         if self._custom.has_ranges is False:
             return self.keys(sequence, unit.position, unit.tokens)
         first, end = Variable(0), Variable(sequence.keys.length)
@@ -124,6 +133,14 @@ class Units:
                 first.value, end.value = minimum(first.value, low), maximum(end.value, high)
             first.value, end.value = across(WARP, minimum, first.value) & -2, across(WARP, maximum, end.value)
         return self.keys(sequence, unit.position, unit.tokens, first.value, end.value)
+
+    def _listed_keys(self, unit: Unit, lists: Lists) -> Keys:
+        sequence, shape = unit.sequence, self.shape
+        view = self.arguments.window.of_any(unit.position + sequence.shift, unit.tokens, sequence.keys.length)
+        row = lists.row(sequence.index, unit.head, unit.position // shape.tile_q)
+        listed, count = lists.between(row, *tiles_in(view, unit.tokens, shape.tile_k))
+        length = where(count > 0, sequence.keys.length, 0)
+        return Keys(Int32(0), maximum(count, 1), length, listed, lists.is_bad(row))
 
     def keys(self, sequence: Sequence, position: Value, tokens: Int32, first_key: Value = 0, end: Value = None) -> Keys:
         """The tiles of keys that any of these queries sees, among those from `first_key` to `end`."""
@@ -157,6 +174,8 @@ class Units:
         scale = work.scale * q_descale * k_descale
         if self._custom.general:
             v_descale *= self._custom.general.dropout.gain
+        if self._custom.lists:
+            work, v_descale = replace(work, pivot=keys.listed), where(keys.is_bad, math.nan, v_descale)
         value_scale = spread_nan(scale, v_descale + self.arguments.sequences.blank(unit.sequence))
         self.outlet.put(replace(work, carried=carried, scale=scale, value_scale=value_scale))
 

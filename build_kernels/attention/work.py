@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Float32, Int32
 
+from build_kernels.attention.lists import Lists
 from build_kernels.device.memory import Record
 from build_kernels.device.tracing import Value, where
 
@@ -41,13 +42,13 @@ class Place:
 
 @dataclass(frozen=True)
 class Work(Record):
-    """One tile of queries against consecutive tiles of keys."""
+    """One tile of queries against consecutive, or listed, tiles of keys."""
 
     tiles: Int32
     """At least one; zero ends the queue."""
     first_key: Int32
     pivot: Int32
-    """The tile that is taken first. Those before it follow the last."""
+    """The tile that is taken first. Those before it follow the last. With lists, the index of the first."""
     length: Int32
     """Of the sequence's keys, or zero if these queries see none."""
     diagonal: Int32
@@ -76,6 +77,8 @@ class Work(Record):
     """NaN if the sequence is corrupt. A loader may find that out, so read it after the last scores."""
 
 
-def tile_at(step: Value, pivot: Int32, tiles: Int32) -> Int32:
+def tile_at(step: Value, pivot: Int32, tiles: Int32, lists: Lists | None = None) -> Int32:
     """Which of a piece of work's tiles is taken at this step."""
+    if lists:
+        return lists.tile(pivot + step)
     return where(step + pivot < tiles, step + pivot, step + pivot - tiles)

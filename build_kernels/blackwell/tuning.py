@@ -51,6 +51,7 @@ class BlackwellTuning:
         require(spec.kv_dtype == spec.dtype, "on Blackwell, keys and values have the queries' type")
         require_head_dims(spec, widest_keys=256)
         require(not spec.general or spec.dtype != FP8, "on Blackwell, a general kernel has 16-bit queries")
+        require(not spec.sparse, "on Blackwell, a sparse kernel is of the Ampere family")
         require(self.tile_k in (64, 128), "tile_k is 64 or 128")
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         registers = self.helper_registers, self.correction_registers

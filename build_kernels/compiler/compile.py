@@ -20,6 +20,7 @@ from cutlass import BFloat16, Float32, GridConstant, Int32, Int64, cute
 from cutlass.experimental.cuda import tensor_map as dsl_maps
 
 from build_kernels.attention.changes import Custom, General
+from build_kernels.attention.lists import Sparse
 from build_kernels.attention.variants import Applied, aux_tree
 from build_kernels.compiler.built import Built
 from build_kernels.device.shared import LINE
@@ -49,7 +50,12 @@ _DSL_TYPES = {
 def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, variant: Variant | None = None) -> Built:
     tuning = tuning_for(spec, overrides or {})
     source = importlib.import_module(KINDS[spec.kind].modules[spec.arch]).Kernel(spec, tuning)
-    trees = [source.Arguments, *[General] * spec.general, *([aux_tree(variant)] if variant else [])]
+    trees = [
+        source.Arguments,
+        *[General] * spec.general,
+        *[Sparse] * spec.sparse,
+        *([aux_tree(variant)] if variant else []),
+    ]
     declared = [parameter for tree in trees for parameter in _parameters(source, tree, "")]
     zeros = getattr(source, "always_zero", ())  # such integers are no parameters, and the code behind them is dropped
     parameters = tuple(parameter for parameter in declared if parameter.name not in zeros)
@@ -58,7 +64,8 @@ def compile_kernel(spec: Spec, overrides: Mapping[str, Any] | None = None, varia
         given = iter(leaves)
         remaining = (Int32(0) if parameter.name in zeros else next(given) for parameter in declared)
         arguments, *others = (_grow(tree, remaining) for tree in trees)
-        custom = Custom(Applied.of(variant, others[-1]) if variant else None, others[0] if spec.general else None)
+        by_type = {type(other): other for other in others}
+        custom = Custom(Applied.of(variant, others[-1]) if variant else None, by_type.get(General), by_type.get(Sparse))
         with tracing_for(spec.arch):
             source.run(arguments, *[custom] * KINDS[spec.kind].takes_variants)
 

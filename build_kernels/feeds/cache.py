@@ -10,6 +10,7 @@ from typing import Protocol
 from cutlass import Boolean, Int32
 
 from build_kernels.attention.arguments import Cache
+from build_kernels.attention.lists import Lists
 from build_kernels.attention.picks import Picks
 from build_kernels.attention.work import Work, tile_at
 from build_kernels.device.pipeline import Cursor, Ring, Signal, Stage
@@ -58,8 +59,17 @@ class CacheLoader:
         return replace(source, first_column=self._first_column)
 
     def run(
-        self, queue: Queue, cache: Cache, gathering: Gathering, boxes: TensorMap, rows: RowSource, picks: Picks | None
+        self,
+        queue: Queue,
+        cache: Cache,
+        gathering: Gathering,
+        boxes: TensorMap,
+        rows: RowSource,
+        picks: Picks | None,
+        lists: Lists | None,
     ) -> None:
+        self._lists = lists
+
         def by_rows() -> None:
             gatherer = Gatherer(self.tile, rows, self._first_column, cache, picks, self._spare_registers, self._leads)
             self._each_tile(queue, self.gathered_ring, gatherer)
@@ -97,7 +107,7 @@ class CacheLoader:
             index.value += 1
 
     def _first_key(self, work: Work, index: Value) -> Int32:
-        return work.first_key + tile_at(index, work.pivot, work.tiles) * self.tile.rows
+        return work.first_key + tile_at(index, work.pivot, work.tiles, self._lists) * self.tile.rows
 
 
 class Fencer:

@@ -105,7 +105,7 @@ class Kernel:
         def helper(warp: Int32) -> None:
             with when(warp == 0):
                 scheduling = ExtremesScheduler if norms else Scheduler
-                scheduler = scheduling(arguments.shape, arguments.order, self.geometry, ranged=custom.has_ranges)
+                scheduler = scheduling(arguments.shape, arguments.order, self.geometry, custom)
                 loader = Loader(arguments, custom, self.geometry, scheduler, self.statistics)
                 loader.run(self.queue, self.held, self.passing)
             if self.spec.kind == "backward":
@@ -113,7 +113,7 @@ class Kernel:
                     sum_sink_terms(arguments.shape, arguments.dsinks, self.spec.dtype)
             if self.sums_dq:
                 with when((warp > 0) & (warp <= PARTS)):
-                    Sender(arguments, self.geometry, self.parts, warp - 1, ranged=custom.has_ranges).run(self.queue)
+                    Sender(arguments, self.geometry, self.parts, warp - 1, custom).run(self.queue)
                 self.finisher.run(arguments)
 
         def compute(group: Int32) -> None:
@@ -140,6 +140,7 @@ class Group:
             if spec.biased or custom
             else Weights(self.share, arguments, custom, kernel.tuning.early)
         )
+        self.lists = custom.lists
         self.gain = custom.general.dropout.gain if custom.general else 1.0
         self.turns = Turns(group, GROUPS if kernel.tuning.turns else 1)
         self.held, self.passing = ([Cursor(feed.ring) for feed in side] for side in (kernel.held, kernel.passing))
@@ -158,7 +159,7 @@ class Group:
                 self.weigher.begin(self.work())
                 for cursor in self.held:
                     cursor.next_full()
-                for step in self.work().steps(kernel.geometry.passing):
+                for step in self.work().steps(kernel.geometry.passing, self.lists):
                     self.step(step)
             self.write(kernel.second, self.second, self.gain)
             self.conclude(busy)

@@ -83,7 +83,7 @@ class Loader:
             with when(elected() & (work.count > 0)):
                 for fetcher in held:
                     fetcher.source.prefetch(fetcher.feed.tile, (work.held_head, work.held_row, work.held_batch))
-            for step in work.steps(self.geometry.passing):
+            for step in work.steps(self.geometry.passing, self.custom.lists):
                 self._fetch_passing(passing, read(), step)
                 with when(step.index == 0):  # later than the first passing tile, whose stage is free sooner
                     self._fetch_held(held, read())

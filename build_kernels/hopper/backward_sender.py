@@ -7,34 +7,35 @@ from cutlass import Int32, Int64
 from build_kernels.attention.backward.arguments import PassArguments
 from build_kernels.attention.backward.schedule import Geometry, Step, Work, each_work
 from build_kernels.attention.backward.turns import turn, wait_for
+from build_kernels.attention.changes import Custom
 from build_kernels.device.memory import element
 from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.queue import Queue
 from build_kernels.device.shared import publish_to_async_units
 from build_kernels.device.threads import lane_index, sync_warp, uniform
-from build_kernels.device.tracing import Value, Variable, minimum, ptx, when, where
+from build_kernels.device.tracing import Variable, minimum, ptx, when, where
 from build_kernels.hopper.backward_sums import PART_BYTES, PARTS
 
 
 class Sender:
     """Each trip to L2 takes a good part of a step, so one step's ledger is read while the last is being signed."""
 
-    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, *, ranged: Value) -> None:
-        self._arguments, self._geometry, self._part, self._ranged = arguments, geometry, part, ranged
+    def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, custom: Custom) -> None:
+        self._arguments, self._geometry, self._part, self._custom = arguments, geometry, part, custom
         self._cursor, self._leads = Cursor(ring, part), lane_index() == 0
         self._unsigned = Variable(Int64(0))
         """The count that the copy in flight has yet to raise."""
 
     def run(self, queue: Queue) -> None:
         for work in each_work(queue):
-            for step in work().steps(self._geometry.passing):
+            for step in work().steps(self._geometry.passing, self._custom.lists):
                 self._send(work(), step)
             self._await_copy()
             self._sign()
 
     def _send(self, work: Work, step: Step) -> None:
         shape = self._arguments.shape
-        slot, earlier = turn(self._arguments, self._geometry, work, step, self._ranged)
+        slot, earlier = turn(self._arguments, self._geometry, work, step, self._custom)
         count = shape.workspace.ledger(slot) + Int64(4 * self._part)
         awaited = minimum(earlier, self._arguments.order.most_awaited)
         self._await_copy()
@@ -46,8 +47,11 @@ class Sender:
         ends = element(shape.workspace.sums, PARTS * slot + self._part, PART_BYTES), self._cursor.next_full().address
         publish_to_async_units()
         copy = f"bulk.global.shared::cta.bulk_group{{}} [$0], [$1], {PART_BYTES};"
-        ptx("cp.async." + copy.format(""), *ends, only_if=self._leads & (earlier == 0))
-        ptx("cp.reduce.async." + copy.format(".add.f32"), *ends, only_if=self._leads & (earlier > 0))
+        if self._custom.sparse:  # the first to come could be anywhere in its own list
+            ptx("cp.reduce.async." + copy.format(".add.f32"), *ends, only_if=self._leads)
+        else:
+            ptx("cp.async." + copy.format(""), *ends, only_if=self._leads & (earlier == 0))
+            ptx("cp.reduce.async." + copy.format(".add.f32"), *ends, only_if=self._leads & (earlier > 0))
         ptx("cp.async.bulk.commit_group;")
         self._unsigned.value = where(earlier >= 0, count, 0)
         self._cursor.latest.free.arrive(only_if=earlier < 0)

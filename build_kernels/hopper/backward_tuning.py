@@ -10,6 +10,7 @@ from build_kernels.limits import (
     is_wide,
     require,
     require_head_dims,
+    require_listed_tiles,
     require_mask_tile,
     require_shared_memory,
     statistic_planes,
@@ -87,6 +88,7 @@ class BackwardTuning:
         dims = spec.head_dim, spec.value_dim
         require(not is_wide(spec) or all(d % 128 == 0 for d in dims), "past 256, both head dims are multiples of 128")
         require_mask_tile(spec, "tile", self.tile, self.stages_bias)
+        require_listed_tiles(spec, tile=self.tile)
         require(0 < self.tile <= 128 and self.tile % 16 == 0, "tile is a multiple of 16 up to 128")
         require(self.tile == (fixed := _fixed_tile(spec) or self.tile), f"tile is {fixed} at these head dims")
         require(2 <= self.first_stages <= 4, "first_stages is 2 to 4")
@@ -118,7 +120,7 @@ def _unstaged(spec: Spec) -> BackwardTuning:
     gives, fixed, changed = gradients(spec), _fixed_tile(spec), spec.biased or bool(spec.variant)
     if not gives:
         return BackwardTuning(64)
-    tiles = [fixed] if fixed else [32] if is_wide(spec) else [128, 64] if spec.general else [128, 96, 64]
+    tiles = [fixed] if fixed else [32] if is_wide(spec) else [128, 64] if spec.general or spec.sparse else [128, 96, 64]
     if len(gives) == 3:  # a second K gains 2% at head dim 64, and nothing at 128
         narrow = spec.head_dim <= 64
         return BackwardTuning(tiles[0], held_stages=1 + narrow, early=8 if narrow else 16)
@@ -128,4 +130,7 @@ def _unstaged(spec: Spec) -> BackwardTuning:
         choices.append(replace(choices[-1], second_stages=1))
     spare = 32 if changed and not fixed and spec.head_dim <= 192 else 16
     fitting = (t for t in choices if t.shared_bytes(spec) <= SHARED_BYTES and t.spare_registers(spec) >= spare)
-    return next(fitting, BackwardTuning(32, early=8) if changed else BackwardTuning(48, early=8, helper_registers=24))
+    return next(
+        fitting,
+        BackwardTuning(32, early=8) if changed or spec.sparse else BackwardTuning(48, early=8, helper_registers=24),
+    )

@@ -51,12 +51,12 @@ class Kernel:
         queue, cache, gathering = buffers.queue, arguments.cache, arguments.gathering
         buffers.memory.initialise()
         ahead = partial(self._prefetch, arguments) if self.spec.kind == "decode" else None
-        shape = Shape(buffers.groups, self.tile_q, self.tile_k, self.spec.biased)
+        shape = Shape(buffers.groups, self.tile_q, self.tile_k, self.spec.biased, takes_shares=not self.spec.sparse)
         feeders = [
             lambda: schedule(arguments, shape, QueueOutlet(queue), custom, ahead, picks),
             lambda: buffers.q_loader.run(queue, self._query_sources(arguments), arguments.packing),
-            lambda: buffers.k_loader.run(queue, cache, gathering, arguments.k, gathering.k, picks),
-            lambda: buffers.v_loader.run(queue, cache, gathering, arguments.v, gathering.v, picks),
+            lambda: buffers.k_loader.run(queue, cache, gathering, arguments.k, gathering.k, picks, custom.lists),
+            lambda: buffers.v_loader.run(queue, cache, gathering, arguments.v, gathering.v, picks, custom.lists),
         ]
         roles = [Role.of_warps(feeders, tuning.helper_registers)]
         teams = tuning.widening_groups(self.spec)

@@ -9,6 +9,7 @@ from build_kernels.limits import (
     is_wide,
     require,
     require_head_dims,
+    require_listed_tiles,
     require_mask_tile,
     require_shared_memory,
     tile_bytes,
@@ -84,7 +85,7 @@ class ForwardTuning:
             require(
                 spec.kind == "decode" or not spec.variant, "at head dims 576/512, decode takes all of a variant's calls"
             )
-            require(not spec.general, "at head dims 576/512, there is no general kernel")
+            require(not (spec.general or spec.sparse), "at head dims 576/512, there is no general or sparse kernel")
             require(self.tile_q == 64, "at head dims 576/512, tile_q is 64")
         else:
             require_head_dims(spec)
@@ -93,6 +94,7 @@ class ForwardTuning:
         step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
+        require_listed_tiles(spec, tile_q=self.tile_q, tile_k=self.tile_k)
         require(self.order in ORDERS, f"order is one of {', '.join(ORDERS)}")
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
@@ -136,12 +138,14 @@ def _unstaged(spec: Spec) -> ForwardTuning:
         return ForwardTuning(128, 32, PAIRED, helper_registers=56)
     if spec.variant or spec.general:  # leaves registers for their own work
         return ForwardTuning(128, 128 if dim <= 128 else 64, PAIRED, q_stages=1 + (dim <= 128), helper_registers=56)
-    if dim <= 64:  # exponentials take as long as products, and a third warpgroup keeps both units busy
+    if (
+        dim <= 64 and not spec.sparse
+    ):  # exponentials take as long as products, and a third warpgroup keeps both units busy
         return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
     if spec.value_dim <= 128 and spec.head_dim <= 192:
         roomy = dim <= 128 and not spec.biased
         return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=56 if roomy else 40)
-    return ForwardTuning(128, 80, PAIRED)
+    return ForwardTuning(128, 64 if spec.sparse else 80, PAIRED)
 
 
 def _latent(spec: Spec, order: str) -> ForwardTuning:

@@ -155,7 +155,7 @@ def _specs(table: Table) -> Iterator[Spec]:
         is_mla = (fields["head_dim"], fields["value_dim"]) == MLA_DIMS
         fields.setdefault("kind", "decode" if is_mla else "forward")
         arch, family = fields.get("arch", DEFAULT_ARCH), fields.pop("family", None)
-        fields["arch"] = _in_family(arch, family, fields["kind"])
+        fields["arch"] = _in_family(arch, family, fields["kind"].startswith("backward") or fields.get("sparse", False))
         if fields["arch"] is None:
             raise RequestError(f"the {family} family has no kernels for {arch}")
         fields.setdefault("dtype", "bfloat16")
@@ -164,11 +164,11 @@ def _specs(table: Table) -> Iterator[Spec]:
         yield Spec(**fields)
 
 
-def _in_family(arch: str, family: str | None, kind: str) -> str | None:
-    """The target that a family has for the same cards. A card's own is the default, if it has a backward pass."""
+def _in_family(arch: str, family: str | None, is_beyond_blackwell: bool) -> str | None:
+    """The target that a family has for the same cards. A card's own is the default, if it has such a kernel."""
     target = TARGETS[arch]
     if family is None:
-        return target.twin if target.family == "blackwell" and kind.startswith("backward") else arch
+        return target.twin if target.family == "blackwell" and is_beyond_blackwell else arch
     return arch if family == target.family else target.twin if family == "ampere" else None
 
 

@@ -103,7 +103,7 @@ def _neighbours(spec: Spec) -> Iterator[Spec]:
         yield from (replace(spec, value_dim=dim) for dim in around(spec.value_dim))
     yield from (replace(spec, head_dim=dim, value_dim=dim) for dim in around(spec.head_dim))
     yield from (replace(spec, dtype=dtype, kv_dtype=dtype) for dtype in (spec.dtype, "bfloat16"))
-    yield replace(spec, biased=False, general=False)
+    yield replace(spec, biased=False, general=False, sparse=False)
     yield Spec(spec.kind, spec.arch, dtype="bfloat16", kv_dtype="bfloat16", head_dim=128, value_dim=128)
 
 

@@ -69,7 +69,8 @@ def name_of(spec: Spec) -> str:
     of_queries, of_keys = (_DTYPES.get(name, (name,))[0] for name in (spec.dtype, spec.kv_dtype))
     dtypes = of_queries if of_keys == of_queries else f"{of_queries}-kv{of_keys}"
     dims = f"d{spec.head_dim}" if spec.value_dim == spec.head_dim else f"d{spec.head_dim}v{spec.value_dim}"
-    suffix = ("-general" if spec.general else "-biased" * spec.biased) + (f"+{spec.variant}" if spec.variant else "")
+    suffix = ("-general" if spec.general else "-biased" * spec.biased) + "-sparse" * spec.sparse
+    suffix += f"+{spec.variant}" if spec.variant else ""
     return f"{spec.kind}-{spec.arch}-{dtypes}-{dims}{suffix}"
 
 
@@ -161,6 +162,7 @@ FIELDS: dict[str, Callable[[object], Any]] = {
     "value_dim": dimension,
     "biased": partial(truth, "biased"),
     "general": partial(truth, "general"),
+    "sparse": partial(truth, "sparse"),
     "variant": variant,
 }
 """How each of Spec's fields is read, and the family, which decides among a card's architectures."""

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, Int64
 
 from build_kernels.attention.backward.arguments import Shape
-from build_kernels.attention.backward.schedule import tiles_in
 from build_kernels.attention.backward.workspace import (
     BASE,
     DELTA,
@@ -23,7 +22,7 @@ from build_kernels.attention.backward.workspace import (
     statistics_of,
 )
 from build_kernels.attention.changes import Custom
-from build_kernels.attention.masks import View
+from build_kernels.attention.masks import View, tiles_in
 from build_kernels.device.arithmetic import LOG2_E, absolute, exp, fma, unpack
 from build_kernels.device.memory import Array, Table, element, load, load_if, load_words, store, store_half
 from build_kernels.device.shared import Tile
@@ -156,10 +155,15 @@ def _open_ledger(shape: Shape, custom: Custom, slot: Int32) -> None:
             highest.value = maximum(highest.value, where(low < high, high, 0))
         view.assign([maximum(view[0], lowest.value), minimum(view[1], highest.value)])
     first, end = tiles_in((view[0], view[1]), used, tile_k)
+    is_corrupt = entry.is_corrupt != 0
+    if custom.sparse:
+        row = custom.sparse.sum_lists.row(entry.index, head, tile)
+        end = first + custom.sparse.sum_lists.between(row, first, end)[1]
+        is_corrupt |= custom.sparse.sum_lists.is_bad(row)
     ledger = Ledger(
         added=0,
         added_to_second=0,
-        first=where((entry.is_corrupt != 0) & (end <= first), -1, first),
+        first=where(is_corrupt & (end <= first), -1, first),
         expected=maximum(end - first, 0),
         rows=rows,
         batch=queries.batch,

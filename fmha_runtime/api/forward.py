@@ -72,6 +72,11 @@ def attention(
     v_descale: Array | float | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
+    block_counts: Array | None = None,
+    block_indices: Array | None = None,
+    full_block_counts: Array | None = None,
+    full_block_indices: Array | None = None,
+    block_size: int | None = None,
     variant: str | None = None,
     aux: Sequence[Array] = (),
     return_lse: bool = False,
@@ -102,9 +107,9 @@ def why_not(q: Array, k: Array, v: Array, **options: Any) -> str | None:
 
 
 def sequence_check(problem: Problem) -> Callable[[Callable[[str], Any]], None] | None:
-    """A job's `inspect`, for a problem that has lengths on the device."""
+    """A job's `inspect`, for a problem that has lengths or lists on the device."""
     is_ragged = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k", "q_offsets", "key_indices")
-    return partial(_check_sequences, problem) if is_ragged else None
+    return partial(_check_sequences, problem) if is_ragged or problem.is_sparse else None
 
 
 def _check_sequences(problem: Problem, fetch: Callable[[str], Any]) -> None:

@@ -31,15 +31,19 @@ def merge_states(
     kind of array and, unless `out` is given, the dtype of `outs[0]`. Where a part's LSE is -inf it counts for
     nothing, whatever its values. Streams and errors are as for `attention`.
     """
+    check_parts(outs, lses)
+    names = [name for names in part_names(len(outs)) for name in names]
+    given = dict(zip(names, (*outs, *lses), strict=True), out=out, lse=lse, stream=stream)
+    given |= execute(_operation(len(outs)), given)
+    return given["out"], given["lse"]
+
+
+def check_parts(outs: Any, lses: Any) -> None:
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise ArgumentTypeError(f"{name} is a {type(parts).__name__}; need a list or tuple of arrays")
     if not outs or len(outs) != len(lses):
         raise ArgumentError(f"outs has {len(outs)} parts and lses has {len(lses)}; need as many of each, and not 0")
-    names = [name for names in part_names(len(outs)) for name in names]
-    given = dict(zip(names, (*outs, *lses), strict=True), out=out, lse=lse, stream=stream)
-    given |= execute(_operation(len(outs)), given)
-    return given["out"], given["lse"]
 
 
 @lru_cache(maxsize=256)

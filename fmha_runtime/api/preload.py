@@ -17,6 +17,8 @@ from fmha_runtime.packs.manifest import Kernel
 from fmha_runtime.problem.rules import integer
 from fmha_runtime.recipes.kernels import SMALL_KINDS
 
+_ANY_DTYPE = ("bounds", "mask", "block_marks", "block_lists")
+
 
 def preload(
     *, dtype: Any = None, head_dim: int | None = None, value_dim: int | None = None, device: int | None = None
@@ -38,7 +40,7 @@ def preload(
     outputs = {"bfloat16" if kernel.spec.dtype == FP8 else kernel.spec.dtype for kernel in kernels}
     archs = {gpu.card.arch, *(kernel.spec.arch for kernel in kernels)}
     small = [kernel for kernel in installed.kernels if kernel.spec.kind in SMALL_KINDS and kernel.spec.arch in archs]
-    kernels += [kernel for kernel in small if kernel.spec.dtype in outputs or kernel.spec.kind in ("bounds", "mask")]
+    kernels += [kernel for kernel in small if kernel.spec.dtype in outputs or kernel.spec.kind in _ANY_DTYPE]
     for kernel in kernels:
         gpu.function(kernel)
     return len(kernels)

@@ -85,5 +85,6 @@ def _check_kernel(installed: Catalog, kernel: Kernel, say: Say) -> bool:
 def _name(kernel: Kernel) -> str:
     spec = kernel.spec
     dtypes = spec.dtype if spec.kv_dtype == spec.dtype else f"{spec.dtype} over {spec.kv_dtype}"
-    extras = (["general"] if spec.general else ["softcap"] * spec.biased) + ([spec.variant] if spec.variant else [])
+    extras = (["general"] if spec.general else ["softcap"] * spec.biased) + ["sparse"] * spec.sparse
+    extras += [spec.variant] if spec.variant else []
     return ", ".join([spec.kind, spec.arch, dtypes, f"head dim {spec.head_dim}/{spec.value_dim}", *extras])

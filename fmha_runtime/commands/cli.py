@@ -119,7 +119,10 @@ def _row(kernel: Kernel) -> tuple[str, ...]:
         spec.arch,
         spec.dtype if spec.kv_dtype == spec.dtype else f"{spec.dtype}/{spec.kv_dtype}",
         str(spec.head_dim) if spec.value_dim == spec.head_dim else f"{spec.head_dim}/{spec.value_dim}",
-        " ".join(filter(None, ["general" if spec.general else "biased" * spec.biased, spec.variant])) or "-",
+        " ".join(
+            filter(None, ["general" if spec.general else "biased" * spec.biased, "sparse" * spec.sparse, spec.variant])
+        )
+        or "-",
         f"{kernel.tile_q}x{kernel.tile_k}",
         f"{kernel.size // 1024}",
     )

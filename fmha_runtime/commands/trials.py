@@ -13,7 +13,9 @@ from fmha_runtime.api.merge import merge_states
 from fmha_runtime.arrays.device_array import DeviceArray
 from fmha_runtime.commands.reference import Floats, Precision, Reference, allowed_error, round_to
 from fmha_runtime.gpu.transfers import numpy_dtype
+from fmha_runtime.packs.convention import LEAST_BLOCK
 from fmha_runtime.packs.manifest import Kernel, Spec
+from fmha_runtime.problem.sizes import ceil_div
 
 KINDS = {"forward": 203, "narrow": 70, "decode": 1, "combine": 1, "merge": 1, "bounds": 1, "backward": 203}
 KINDS |= {"mask": 70, "bias": 70}
@@ -65,10 +67,22 @@ class _Inputs:
 
     @property
     def reference(self) -> Reference:
-        return Reference(**self.options, **{name: array[None] for name, array in self.by_score.items()})
+        arrays = self.by_score
+        if self.spec.sparse:
+            rows, keys = (np.arange(len(x)) // LEAST_BLOCK for x in (self.q, self.k))
+            arrays["mask"] = arrays.get("mask", True) & (self.blocks["block_indices"][rows, :, None] == keys).any(1)
+        return Reference(**self.options, **{name: array[None] for name, array in arrays.items()})
+
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """For a sparse kernel, two blocks of keys for each of the two of queries."""
+        indices = np.array([[0, 1], [2, 0]], np.int32) % ceil_div(len(self.k), LEAST_BLOCK)
+        return {"block_counts": np.array([2, 2], np.int32), "block_indices": indices} if self.spec.sparse else {}
 
     def upload_options(self) -> dict[str, Any]:
-        return self.options | {name: DeviceArray.from_numpy(array) for name, array in self.by_score.items()}
+        return self.options | {
+            name: DeviceArray.from_numpy(array) for name, array in (self.by_score | self.blocks).items()
+        }
 
     def upload(self, q: Floats, k: Floats, v: Floats) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
         keys, values = _upload(k, self.spec.kv_dtype), _upload(v, self.spec.kv_dtype)
@@ -78,7 +92,7 @@ class _Inputs:
 
 
 def _forward(inputs: _Inputs) -> Verdict:
-    """On contiguous keys; and, unless there is a bias or a mask, with packed queries on pages in reverse order."""
+    """On contiguous keys; and, if it takes those, with packed queries on pages in reverse order."""
     spec, (q, k, v) = inputs.spec, (inputs.q, inputs.k, inputs.v)
     options = inputs.upload_options()
     options.update(num_splits=3 if spec.kind == "combine" else None, return_lse=True)
@@ -86,7 +100,7 @@ def _forward(inputs: _Inputs) -> Verdict:
     paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [len(k)], "cu_seqlens_q": [0, len(q)]}
     paged: dict[str, Any] = options | {name: _upload(x, "int32") for name, x in paging.items()}
     results = [attention(*inputs.upload(q[None], k[None], v[None]), **options)]
-    if not inputs.by_score:
+    if not (inputs.by_score or spec.sparse):
         results.append(attention(*inputs.upload(q, pages[0], pages[1]), **paged))
     if spec.kind == "merge":  # a result merged with itself is the same
         results = [merge_states([out, out], [lse, lse]) for out, lse in results]
@@ -123,6 +137,7 @@ def _variant(kernel: Kernel) -> Verdict:
     operands = inputs.upload(inputs.q[None], k, identity)
     aux = [_upload(np.ones([1] * rank), dtype) for dtype, rank in zip(kernel.aux_dtypes, kernel.aux_ranks, strict=True)]
     options: dict[str, Any] = inputs.options | {"variant": spec.variant, "aux": aux}
+    options |= {name: DeviceArray.from_numpy(array) for name, array in inputs.blocks.items()}
     out, lse = attention(*operands, **options, return_lse=True)
     weights = _download(out)[0]
     if spec.kind != "backward":

@@ -54,7 +54,11 @@ class Launcher:
         layout = operands[name]
         if name in self._numbers or layout.is_empty:
             return 0
-        return 16 if len(layout.shape) >= 4 and name not in (*AUX, *BY_SCORE) else ITEM_BYTES[layout.dtype]
+        return (
+            16
+            if len(layout.shape) >= 4 and layout.dtype != "int32" and name not in (*AUX, *BY_SCORE)
+            else ITEM_BYTES[layout.dtype]
+        )
 
     def _locate(self, address: Address) -> tuple[int | None, int]:
         name, offset = address.operand, address.offset

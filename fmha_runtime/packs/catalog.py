@@ -150,7 +150,7 @@ def _serves(built: Spec, wanted: Spec) -> bool:
         and built.value_dim >= wanted.value_dim
         and built.biased >= wanted.biased
         and built.general >= wanted.general
-        and built.values_in_keys == wanted.values_in_keys
+        and (built.values_in_keys, built.sparse) == (wanted.values_in_keys, wanted.sparse)
     )
 
 
@@ -162,6 +162,7 @@ def build_line(spec: Spec) -> str:
     words += ["--head-dim", str(spec.head_dim)]
     words += ["--value-dim", str(spec.value_dim)] if spec.value_dim != spec.head_dim else []
     words += ["--general"] if spec.general else ["--biased"] * spec.biased
+    words += ["--sparse"] * spec.sparse
     words += ["--variant", spec.variant] if spec.variant is not None else []
     return shlex.join(words)
 

@@ -19,6 +19,9 @@ WIDEST_TILE = 256
 MASK_STRIP = 32
 """Queries that share one range of keys, in a packed mask."""
 
+LEAST_BLOCK = 128
+"""Blocks of sparse attention are multiples of it, and the tiles of its kernels divide it."""
+
 DROPOUT_STEP = 0x9E3779B1
 DROPOUT_MIXERS = (
     ("add", 0x9E3779B97F4A7C15, 30),

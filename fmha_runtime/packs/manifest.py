@@ -43,6 +43,8 @@ class Spec:
     variant: str | None = None
     general: bool = False
     """Also takes a bias, a mask and dropout. Such a kernel is biased too."""
+    sparse: bool = False
+    """Takes lists of blocks, and no call without them."""
 
     @property
     def values_in_keys(self) -> bool:

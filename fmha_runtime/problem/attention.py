@@ -9,7 +9,8 @@ from typing import Any
 
 from fmha_runtime.dtypes import FP8, HALVES, ITEM_BYTES
 from fmha_runtime.errors import ArgumentError
-from fmha_runtime.packs.convention import MLA_DIMS, MOST_OFFSET, WIDEST_TILE
+from fmha_runtime.packs.convention import LEAST_BLOCK, MLA_DIMS, MOST_OFFSET, WIDEST_TILE
+from fmha_runtime.problem.blocks import block_lists
 from fmha_runtime.problem.layout import Layout
 from fmha_runtime.problem.options import AUX, Form, Pass, options_of, read_settings
 from fmha_runtime.problem.rules import (
@@ -45,6 +46,7 @@ class Problem:
     bias, mask                       (batch, head, row, key)
     page_table                       (batch, page)
     key_indices                      (batch, row, index); packed has a batch of 1
+    block_counts, block_indices      (batch, head, block of queries), and the latter (..., index); so are `full_*`
     """
 
     operands: Mapping[str, Layout]
@@ -86,6 +88,14 @@ class Problem:
         return self.has("bias", "mask") or self.settings["dropout"] is not None
 
     @property
+    def is_sparse(self) -> bool:
+        return self.has("block_counts")
+
+    @property
+    def block_size(self) -> int:
+        return self.settings["block_size"] or LEAST_BLOCK
+
+    @property
     def scores_shape(self) -> tuple[int, int, int, int]:
         return _scores_shape(self.operands, self.batch)
 
@@ -103,6 +113,7 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
     _latent(arrays, operands)
     _biases(arrays, operands, batch)
     _general(arrays, operands, batch, settings["dropout"])
+    operands |= block_lists(arrays, settings, _scores_shape(operands, batch))
     _aux(arrays, operands, settings["variant"])
     results = _results(arrays, operands, settings.get("return_lse", False))
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fmha_runtime.errors import ArgumentError
 from fmha_runtime.packs.convention import MOST_OFFSET
 from fmha_runtime.problem.attention import Problem
+from fmha_runtime.problem.options import BLOCK_LISTS
 
 
 def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> None:
@@ -31,6 +32,7 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
         lengths = _lengths("cu_seqlens_k", fetch("cu_seqlens_k"), room)
     if "seqlens_k" in operands:
         lengths = _used("seqlens_k", fetch("seqlens_k"), lengths)
+    _check_blocks(problem, fetch)
     if "key_indices" in operands:
         _check_indices(problem, fetch, lengths)
     elif "page_table" in operands:
@@ -44,6 +46,18 @@ def check_sequences(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> N
         if (i := _first(is_used & ((table < 0) | (table >= pages)))) is not None:
             row, column = divmod(i, table.shape[1])
             raise ArgumentError(f"page_table[{row}, {column}] is {table[row, column]}; k has {pages} pages")
+
+
+def _check_blocks(problem: Problem, fetch: Callable[[str], NDArray[Any]]) -> None:
+    blocks = -(-problem.key_rows // problem.block_size)
+    for of_counts, of_indices in (names for names in BLOCK_LISTS if problem.has(*names)):
+        counts, indices = np.broadcast_arrays(np.asarray(fetch(of_counts))[..., None], fetch(of_indices))
+        width = indices.shape[-1]
+        if (i := _first((counts < 0) | (counts > width))) is not None:
+            raise ArgumentError(f"{of_counts} has {counts.flat[i]}; need 0 to {width}, the last extent of {of_indices}")
+        if (i := _first((np.arange(width) < counts) & ((indices < 0) | (indices >= blocks)))) is not None:
+            place = ", ".join(map(str, np.unravel_index(i, indices.shape)))
+            raise ArgumentError(f"{of_indices}[{place}] is {indices.flat[i]}; there are {blocks} blocks of keys")
 
 
 def _check_indices(problem: Problem, fetch: Callable[[str], NDArray[Any]], lengths: NDArray[Any]) -> None:

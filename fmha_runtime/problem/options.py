@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from fmha_runtime.errors import ArgumentError, ArgumentTypeError
+from fmha_runtime.packs.convention import LEAST_BLOCK
 from fmha_runtime.packs.manifest import MOST_AUX
 from fmha_runtime.problem.rules import LIMIT, flag, integer, real
 
@@ -22,6 +23,7 @@ AUX = tuple(f"aux{i}" for i in range(MOST_AUX))
 """The names of the arrays that `aux` holds."""
 BY_SCORE = ("bias", "mask", "dbias")
 """The arrays that are laid out as (batch, head, query, key)."""
+BLOCK_LISTS = (("block_counts", "block_indices"), ("full_block_counts", "full_block_indices"))
 
 
 class Pass(Flag):
@@ -87,6 +89,12 @@ def _splits(name: str, value: Any) -> int | None:
     return integer(name, value, 0, MOST_SPLITS) or None
 
 
+def _block_size(name: str, value: Any) -> int:
+    if integer(name, value, LEAST_BLOCK, LIMIT) % LEAST_BLOCK:
+        raise ArgumentError(f"{name} is {value}; need a multiple of {LEAST_BLOCK}")
+    return int(value)
+
+
 def _variant(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ArgumentTypeError(f"{name} is a {type(value).__name__}; need the name of a variant that has been built")
@@ -134,13 +142,16 @@ OPTIONS = (
     _input("seqlens_q", passes=BOTH, parameter="seqlens_q", is_by_sequence=True),
     _flag("top_left", passes=BOTH, parameter="top_left"),
     _setting("chunk", passes=BOTH, parameter="window.chunk.value", schema="SymInt?", read=_chunk),
-    # The rest choose a general kernel, and so need no parameter to go by.
+    # These choose a general kernel, and so need no parameter to go by.
     _input("bias", passes=BOTH, parameter=None, is_differentiable=True),
     _input("mask", passes=BOTH, parameter=None),
     _setting("dropout", passes=BOTH, parameter=None, schema="float?", read=_dropout),
     _input("dropout_seed", passes=BOTH, parameter=None),
     _flag("return_dbias", passes=BACKWARD, parameter=None),
     _output("dbias", passes=BACKWARD, parameter=None),
+    # And these a sparse one.
+    *(_input(name, passes=BOTH, parameter=None) for names in BLOCK_LISTS for name in names),
+    _setting("block_size", passes=BOTH, parameter=None, schema="SymInt?", read=_block_size),
 )
 
 

@@ -21,6 +21,7 @@ from fmha_runtime.recipes.arguments import Arguments, nested
 from fmha_runtime.recipes.bounds import with_ordered_bounds
 from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
+from fmha_runtime.recipes.sparse import Sparse
 from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step, Tiles
 
 LEAST_WAVES = 3
@@ -58,19 +59,20 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     arguments |= nested("order", vars(order)) | general.arguments
     if main.has(_SUM_COLUMNS):
         arguments |= common.row_sources(problem.operands, "q", "k", "v", "dout") | {_SUM_COLUMNS: workspace.sum_columns}
+    sparse = Sparse(problem, card, catalog)
+    arguments |= sparse.lists("lists", main) | sparse.lists("sum_lists", main)
     steps = [Step(prepare, most(ceil_div(workspace.strips, prepare.threads // 32), 1), arguments)]
     for i, kernel in enumerate(passes):
-        counter = Address("workspace", workspace.offsets["counters"] + 4 * i)
-        steps.append(Step(kernel, _blocks(problem, kernel, card), arguments | {"order.counter": counter}))
-    fills: tuple[Fill, ...] = ()
+        own = sparse.lists("lists", kernel, holds_keys=kernel.spec.kind in ("backward", "backward_dv"))
+        own |= {"order.counter": Address("workspace", workspace.offsets["counters"] + 4 * i)}
+        steps.append(Step(kernel, _blocks(problem, kernel, card), arguments | own))
     if main.has(_SUM_COLUMNS):
         finish = catalog.beside(main, small_spec("backward_finish", spec.arch, spec.dtype))
         steps.append(Step(finish, workspace.slots * (main.tile_q // finish.tile_q), arguments | {"order.counter": 0}))
-        fills = (Fill(Address("workspace", workspace.offsets["sums"]), workspace.sizes["sums"] // 4),)
     if workspace.shares > 1:
         steps += _folds(workspace, catalog.beside(main, small_spec("backward_fold", spec.arch, spec.dtype)))
-    recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes, fills)
-    return with_ordered_bounds(general.around(recipe), problem, card, catalog)
+    recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes, workspace.fills)
+    return with_ordered_bounds(general.around(sparse.around(recipe)), problem, card, catalog)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,8 @@ def _shares(problem: Problem, main: Kernel, card: Card) -> int:
     """The fewest that divide the heads and fill the card."""
     batch, rows, kv_heads, _ = problem.operands["k"].shape
     group, tiles = problem.group, batch * ceil_div(rows, main.tile_k) * kv_heads
+    if tiles and problem.is_sparse:  # each head has lists of its own
+        return group
     if group == 1 or not tiles or problem.max_len_q * group <= _SHORT_ROWS:
         return 1
     divisors = (shares for shares in range(1, group) if group % shares == 0)
@@ -197,6 +201,11 @@ class _Workspace:
     def zeroed_bytes(self) -> int:
         """`prepare` opens only the first chain's ledgers."""
         return self.offsets["counters"] if self.chains > 1 else self.sizes["extremes"]
+
+    @property
+    def fills(self) -> tuple[Fill, ...]:
+        only_adds = _gives(self.main, "dq") and (self.main.has(_SUM_COLUMNS) or self.main.spec.sparse)
+        return (Fill(Address("workspace", self.offsets["sums"]), self.sizes["sums"] // 4),) if only_adds else ()
 
     def parts(self, name: str) -> Arguments:
         """An `Array` with a head for each share of dK or dV."""

@@ -58,6 +58,8 @@ class Dealing:
     def of(cls, tiling: Tiling, card: Card) -> Dealing:
         problem, kernel = tiling.problem, tiling.kernel
         sms, (left, right) = card.places(kernel), problem.settings["window"]
+        if problem.is_sparse:  # one head at a time, since its blocks read their keys in no common order
+            return cls(least(sms, tiling.most_units), counts=tiling.units > sms)
         is_slanted = (left is None) != (right is None) or kernel.spec.variant is not None or problem.has("mask")
         section_tiles = _section_tiles(tiling, sms, card.l2_bytes) if is_slanted else 1
         can_count = kernel.cluster == 1

@@ -24,6 +24,7 @@ from fmha_runtime.recipes.dealing import (
 from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.inputs import inputs
 from fmha_runtime.recipes.kernels import attention_kernel, small_spec
+from fmha_runtime.recipes.sparse import Sparse
 from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step
 from fmha_runtime.recipes.tiling import Tiling
 
@@ -73,13 +74,17 @@ def _attention(problem: Problem, card: Card, catalog: Catalog, general: Argument
 
     longest, settings, is_latent = problem.max_len_q, problem.settings, problem.values_in_keys
     short = max(DECODE_ROWS // problem.group, int(not is_latent))
-    is_custom = settings["variant"] is not None or problem.is_general
+    is_custom = settings["variant"] is not None or problem.is_general or problem.is_sparse
     decodes = short and not settings["batch_invariant"] and not is_custom and card.arch != "sm_100f"
     make = partial(_recipe, card=card, catalog=catalog, general=general)
     is_widened = problem.operands["q"].dtype != problem.operands["k"].dtype
-    has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None
+    has_decode_alone = (is_latent or is_widened) and settings["variant"] is not None and not problem.is_sparse
     if has_decode_alone or (decodes and longest <= short):
         return make(tiling("decode", longest))
+    if problem.is_sparse:
+        sparse, listed = Sparse(problem, card, catalog), tiling("forward", longest)
+        lists = sparse.lists("lists", listed.kernel) | sparse.lists("sum_lists", listed.kernel)
+        return sparse.around(make(listed, general=general | lists))
     prefill = _narrowed(tiling("forward", longest), catalog)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
     could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long

@@ -123,7 +123,7 @@ class General:
 def _visits_all_scores(problem: Problem) -> bool:
     settings = problem.settings
     is_open = settings["window"] == (None, None) and settings["chunk"] is None and settings["variant"] is None
-    return is_open and not problem.has("mask", "seqlens_q", "seqlens_k")
+    return is_open and not problem.has("mask", "block_counts", "seqlens_q", "seqlens_k")
 
 
 def _distinct(layout: Layout) -> tuple[int, ...]:

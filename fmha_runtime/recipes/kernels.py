@@ -11,7 +11,10 @@ from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.problem.sizes import round_up
 
-SMALL_KINDS = ("bounds", "mask", "bias", "combine", "merge", "backward_prepare", "backward_fold", "backward_finish")
+SMALL_KINDS = (
+    *("bounds", "mask", "bias", "block_marks", "block_lists", "combine", "merge"),
+    *("backward_prepare", "backward_fold", "backward_finish"),
+)
 """One kernel of each of these serves every head dim."""
 
 GUARD = "poison"
@@ -27,6 +30,7 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     head_dim, value_dim = (round_up(int(x.shape[3]), 64 if k.dtype == FP8 else 16) for x in (k, v))
     is_biased = settings["softcap"] is not None or problem.has("alibi_slopes") or settings["scale"] <= 0
     spec = Spec(kind, card.arch, q.dtype, k.dtype, head_dim, value_dim, is_biased, settings["variant"])
+    spec = replace(spec, sparse=problem.is_sparse)
     if problem.is_general:
         spec = replace(spec, biased=True, general=True)
     is_exposed = problem.has("cu_seqlens_q", "cu_seqlens_k", "seqlens_k") or k.dtype == FP8 or spec.variant

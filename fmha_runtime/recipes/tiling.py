@@ -24,6 +24,8 @@ class Tiling:
     def best(cls, problem: Problem, kernel: Kernel, shortest: int, longest: int) -> Tiling:
         """Packs the heads that share keys so as to make the fewest tiles, and if it can, one for each slab."""
         group, rows = problem.group, group_rows(kernel)
+        if problem.is_sparse:  # a tile is then a part of one block of one head
+            return cls(problem, kernel, shortest, longest, 1)
         counts = sorted({ceil_div(group, slabs) for slabs in range(ceil_div(group, rows), group + 1)}, reverse=True)
         if problem.settings["batch_invariant"] and not kernel.has(STRETCHES):  # the packing moves a window's tiles
             return cls(problem, kernel, shortest, longest, next(n for n in counts if group % n == 0 and rows % n == 0))

@@ -37,7 +37,7 @@ def in_order(order: Sequence[tuple[str, Any]], arguments: Arguments) -> list[Any
     return [_encoded(name, arguments.get(name, default)) for name, default in order]
 
 
-def _by_name(options: Sequence[Option], values: Sequence[Any]) -> Arguments:
+def by_name(options: Sequence[Option], values: Sequence[Any]) -> Arguments:
     """The dispatcher leaves out the last values where they are the defaults."""
     return {option.name: value for option, value in zip(options, values, strict=False) if value is not None}
 
@@ -50,10 +50,10 @@ def run_forward(arguments: Arguments, deterministic: bool) -> Any:
 def run_backward(arguments: Arguments) -> list[Tensor | None]:
     run = _TransformedBackward.apply if _is_transformed() else attention_backward
     pairs = zip(DIFFERENTIABLE, run(*in_order(_BACKWARD_ORDER, arguments)), strict=True)
-    return [gradient if _has_gradient(name, arguments) else None for name, gradient in pairs]
+    return [gradient if has_gradient(name, arguments) else None for name, gradient in pairs]
 
 
-def _has_gradient(name: str, arguments: Arguments) -> Any:
+def has_gradient(name: str, arguments: Arguments) -> Any:
     return arguments.get("return_dbias") if name == "bias" else name in arguments
 
 
@@ -72,7 +72,7 @@ def _operator(name: str, options: Sequence[Option], results: int) -> Any:
 
 @_operator("attention", FORWARD, results=2)
 def attention(*values: Any) -> Any:
-    return passes.run_forward({**_by_name(FORWARD, values), "deterministic": None})
+    return passes.run_forward({**by_name(FORWARD, values), "deterministic": None})
 
 
 @attention.register_fake
@@ -87,19 +87,19 @@ def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor,
 @_operator("attention_backward", BACKWARD, results=len(DIFFERENTIABLE))
 def attention_backward(*values: Any) -> tuple[Tensor, ...]:
     """The gradient of an absent tensor is empty."""
-    arguments = _by_name(BACKWARD, values)
+    arguments = by_name(BACKWARD, values)
     return tuple(arguments["q"].new_empty(0) if x is None else x for x in passes.run_backward(arguments))
 
 
 @attention_backward.register_fake
 def _gradient_shapes(*values: Any) -> tuple[Tensor, ...]:
-    arguments = _by_name(BACKWARD, values)
-    inputs = (arguments[name] if _has_gradient(name, arguments) else None for name in DIFFERENTIABLE)
+    arguments = by_name(BACKWARD, values)
+    inputs = (arguments[name] if has_gradient(name, arguments) else None for name in DIFFERENTIABLE)
     return tuple(arguments["q"].new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    arguments = _by_name(FORWARD, inputs)
+    arguments = by_name(FORWARD, inputs)
     passes.remember(ctx, arguments, arguments.pop("deterministic", False), output)
 
 
@@ -141,11 +141,11 @@ def _register(
         return operator(*in_order(order, arguments))
 
     def map_over(info: Any, axes: Sequence[Any], *values: Any) -> Any:
-        results = mapped(run, info.batch_size, _by_name(options, values), _by_name(options, axes))
+        results = mapped(run, info.batch_size, by_name(options, values), by_name(options, axes))
         return results, (0,) * len(results)
 
     def count(*values: Any, out_val: Any = None) -> Any:
-        arguments = _by_name(options, values)
+        arguments = by_name(options, values)
         dims = arguments["k"].shape[-1], arguments["v"].shape[-1]
         return 2 * _scores(arguments) * sum(times * dim for times, dim in zip(products, dims, strict=True))
 

@@ -35,12 +35,17 @@ def route(axes: Axes, q: Tensor, k: Tensor, v: Tensor, deterministic: bool, opti
     if forward_ad._current_level >= 0:
         refuse_tangents(q=q, k=k, v=v, **options)
     if _is_any_autocast_enabled():
-        q, k, v, options = _autocast(q, k, v, options)
+        q, k, v, options = autocast(q, k, v, options)
     if options.get("dropout") and options.get("dropout_seed") is None:
         options["dropout_seed"] = draw_seed(q.device)
     if is_traced(q, k, v):
         q, k, v = axes.by_token((q, k, v))
-        out, lse = operators.run_forward(passes.checked(q, k, v, options), deterministic)
+        arguments = passes.checked(q, k, v, options)
+        if hasattr(q, "device_mesh"):
+            from fmha_runtime.torch.sharding import distributed
+
+            arguments = distributed(arguments)
+        out, lse = operators.run_forward(arguments, deterministic)
         return (out, lse) if options.get("return_lse") else out
     sinks, bias = options.get("sinks"), options.get("bias")
     if is_grad_enabled() and (
@@ -65,7 +70,7 @@ def refuse_tangents(**arguments: Any) -> None:
             raise ArgumentError(f"{name} has a tangent, and attention has no forward-mode derivative")
 
 
-def _autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:
+def autocast(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Any]:
     if not isinstance(q, Tensor) or q.is_meta or not torch.is_autocast_enabled(q.device.type):
         return q, k, v, options
     dtype, eligible = torch.get_autocast_dtype(q.device.type), (torch.float32, torch.bfloat16, torch.float16)

@@ -78,6 +78,21 @@ def _by_score(array, case):
     return placed
 
 
+def _lists(listed, case):
+    """Each is shuffled, and followed by junk."""
+    if listed is None:
+        return {}
+    rng = np.random.default_rng(case.seed)
+    is_full = listed & (rng.random(listed.shape) < 0.5 * case.two_lists)
+    arguments = {"block_size": case.block_size}
+    for prefix, own in [("", listed & ~is_full), ("full_", is_full)][: 1 + case.two_lists]:
+        counts, order = own.sum(-1, dtype=np.int32), np.argsort(rng.random(own.shape) - own)
+        indices = np.resize(np.int32(JUNK_PAGES), (*own.shape[:3], own.shape[3] + 2))[..., 1:]
+        indices[..., :-1] = np.where(np.arange(own.shape[3]) < counts[..., None], order, indices[..., :-1])
+        arguments |= {f"{prefix}block_counts": counts, f"{prefix}block_indices": indices}
+    return arguments
+
+
 def _paged(lengths, case):
     """Page 0 is all junk. The table is some columns of a wider one, and its unused entries are junk too."""
     counts = [-(-length // case.page_size) for length in lengths]
@@ -148,6 +163,7 @@ def lay_out(case, sequences):
         "q_offsets": np.int32([each.offset for each in sequences]) if case.offsets else None,
         "bias": _by_score(first.bias, case),
         "mask": _by_score(first.mask, case),
+        **_lists(first.blocks, case),
         "dropout_seed": case.dropout_seed if case.dropout else None,
     }
     if case.splits_q:

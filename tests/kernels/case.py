@@ -45,6 +45,8 @@ class Sequence:
     bias: np.ndarray | None = None
     mask: np.ndarray | None = None
     """The whole batch's."""
+    blocks: np.ndarray | None = None
+    """Likewise, whether each block of queries lists each block of keys."""
 
     def part_of(self, array):
         own = array[min(self.index, len(array) - 1)]
@@ -86,6 +88,10 @@ class Case:
     mask_kind: str = "random"
     """Or `ranges`: each row sees one run of keys, or none."""
     dropout: float = 0.0
+    blocks: str | None = None
+    """The axes among "bh" along which the lists of blocks differ."""
+    block_size: int | None = None
+    two_lists: bool = False
     hints: tuple[int | None, int | None] | None = None
     """`max_seqlen_q` and `max_seqlen_k` in place of the true ones, where the lengths are on the device."""
     num_splits: int | None = None
@@ -147,6 +153,10 @@ class Case:
             self.chunk,
         )
         arrays = {name: sequence.part_of(x) for name in ("bias", "mask") if (x := getattr(sequence, name)) is not None}
+        if sequence.blocks is not None:
+            size, listed = self.block_size or 128, sequence.blocks[min(sequence.index, len(sequence.blocks) - 1)]
+            listed = listed[:, np.arange(len(sequence.q)) // size][:, :, np.arange(len(sequence.k)) // size]
+            arrays["mask"] = arrays.get("mask", True) & listed
         if self.dropout:
             positions = range(len(sequence.q)), range(len(sequence.k))
             words = dropout.words(int(self.dropout_seed[0]), sequence.index, self.heads, *positions)
@@ -159,12 +169,25 @@ class Case:
         offsets = itertools.cycle(self.offsets or [None])
         sequences = [self._sequence(rng, len_q, len_k, next(offsets)) for len_q, len_k in lengths]
         bias, mask = self._by_score(rng, len(sequences))
-        return [replace(sequence, index=i, bias=bias, mask=mask) for i, sequence in enumerate(sequences)]
+        shared = {"bias": bias, "mask": mask, "blocks": self._blocks(rng, len(sequences))}
+        return [replace(sequence, index=i, **shared) for i, sequence in enumerate(sequences)]
 
-    def _by_score(self, rng, batch):
+    def _blocks(self, rng, batch):
+        if self.blocks is None:
+            return None
+        extents, size = self._extents(batch), self.block_size or 128
+        return (
+            rng.random([extents[x] if x in self.blocks else 1 for x in "bh"] + [-(-extents[x] // size) for x in "qk"])
+            < 0.6
+        )
+
+    def _extents(self, batch):
         keys = self.capacity or np.max(self.len_k) + bool(self.page_size)
         keys = keys + -keys % (self.page_size or 1)
-        extents = dict(zip("bhqk", (batch, self.heads, np.max(self.len_q) + (self.unused or 0), keys), strict=True))
+        return dict(zip("bhqk", (batch, self.heads, np.max(self.len_q) + (self.unused or 0), keys), strict=True))
+
+    def _by_score(self, rng, batch):
+        extents = self._extents(batch)
         bias_shape, mask_shape = (
             [extents[x] if x in (axes or "") else 1 for x in "bhqk"] for axes in (self.bias, self.mask)
         )

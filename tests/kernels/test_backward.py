@@ -36,6 +36,8 @@ def test_every_kernel(launched, kernel):  # noqa: F811
     spec = kernel.spec
     biases = {"softcap": 4.0, "alibi": True} if spec.biased else {}
     case = Case((133, 9), (165, 3), 1, 1, spec.head_dim, spec.value_dim, spec.dtype, causal=True, **biases)
+    if spec.sparse:
+        case = replace(case, len_q=133, len_k=300, blocks="h", seed=1)
     if spec.general:
         case = replace(case, len_q=133, len_k=165, softcap=None, bias="qk", mask="k", dropout=0.1)
     with changed(preferred_family=family_of(spec)):

@@ -32,6 +32,8 @@ def case_for(kernel):
         softcap=4.0 if spec.biased else None,
         alibi=spec.biased,
     )
+    if spec.sparse:
+        return replace(case, len_q=133, len_k=300, heads=2, blocks="h")
     if spec.general:
         return replace(case, len_q=kernel.tile_q + 5, len_k=2 * kernel.tile_k + 37, bias="qk", mask="k", dropout=0.1)
     if spec.kind == "narrow":

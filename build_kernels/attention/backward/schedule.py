@@ -14,7 +14,9 @@ from cutlass import Boolean, Float32, Int32
 
 from build_kernels.attention.backward.arguments import Order, Shape
 from build_kernels.attention.backward.workspace import BASE, Entry, Ledger
-from build_kernels.attention.masks import View, Window
+from build_kernels.attention.changes import Custom
+from build_kernels.attention.lists import Lists
+from build_kernels.attention.masks import Window, tiles_in
 from build_kernels.attention.sequences import Walk
 from build_kernels.attention.tickets import in_sections
 from build_kernels.device.memory import Record, fetch_add, load
@@ -35,12 +37,6 @@ from build_kernels.device.tracing import (
     when,
     where,
 )
-
-
-def tiles_in(view: View, rows: Int32, tile: Value) -> tuple[Int32, Int32]:
-    """The first tile of the other side that so many `rows` have in view, and one past the last."""
-    first, end = maximum(view[0], 0), view[1]
-    return first // tile, where((rows > 0) & (first < end), ceil_div(end, tile), 0)
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ class Work(Record):
     """Of steps. It may be zero."""
     heads: Int32
     start: Int32
-    """The first step's position."""
+    """The first step's position or, with lists, its index in them."""
     length: Int32
     """Of the passing side."""
     diagonal: Int32
@@ -109,13 +105,21 @@ class Work(Record):
     blank: Float32
     """What its gradients start from."""
 
-    def steps(self, tile: int) -> Iterator[Step]:
+    def steps(self, tile: int, lists: Lists | None) -> Iterator[Step]:
         """A loop on the GPU."""
         count, heads = uniform(self.count), uniform(self.heads)
+        if lists:
+            for index in loop(0, count):
+                yield Step(index, self.listed(index, tile, lists), Int32(0), index + 1 == count)
+            return
         position, head = Variable(uniform(self.start)), Variable(0)
         for index in loop(0, count):
             yield (step := Step(index, position.value, head.value, index + 1 == count))
             position.value, head.value = step.following(heads, tile)
+
+    def listed(self, index: Value, tile: int, lists: Lists) -> Int32:
+        """A step's position. With lists, a piece of work has one head."""
+        return uniform(lists.tile(self.start - index)) * tile
 
 
 def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
@@ -127,8 +131,9 @@ def each_work(queue: Queue) -> Iterator[Callable[[], Work]]:
 
 
 class Scheduler:
-    def __init__(self, shape: Shape, order: Order, geometry: Geometry, *, ranged: Value) -> None:
-        self._shape, self._order, self._geometry, self._ranged = shape, order, geometry, ranged
+    def __init__(self, shape: Shape, order: Order, geometry: Geometry, custom: Custom) -> None:
+        self._shape, self._order, self._geometry = shape, order, geometry
+        self._ranged, self._lists = custom.has_ranges, custom.lists
         self._heads = shape.kv_heads * order.shares if geometry.holds_keys else shape.heads
 
     def fill(self, outlet: Outlet) -> Iterator[Callable[[], Work]]:
@@ -205,6 +210,11 @@ class Scheduler:
         )
         view = geometry.window(shape.window).of_any(work.diagonal, work.used, work.length, geometry.origin(work))
         first, end = self._narrowed(work, *tiles_in(view, work.used, geometry.passing))
+        if lists := self._lists:
+            row = lists.row(entry.index, head, tile)
+            listed, count = lists.between(row, first, end)
+            blank = where(lists.is_bad(row), shape.batch.poison, work.blank)
+            return replace(work, count=count, start=listed + count - 1, blank=blank)
         return replace(work, count=maximum(end - first, 0) * heads, start=(end - 1) * geometry.passing)
 
     def _narrowed(self, work: Work, first: Int32, end: Int32) -> tuple[Int32, Int32]:

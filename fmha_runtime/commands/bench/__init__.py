@@ -23,6 +23,8 @@ RACES = {
     "masks": "masks",
     "end-to-end": "llama",
     "lopsided": "lopsided",
+    "ring": "ring",
+    "sparse": "sparse",
     "serving": "serving",
     "vllm": "vllm",
 }

@@ -1,0 +1,83 @@
+"""The operator on DTensors, and under the wrappers that use them."""
+
+import copy
+
+import torch
+
+from fmha_runtime.torch import attention
+from tests.adapters.processes import run_together
+from tests.adapters.test_context_parallel import near
+
+
+def shardings(device):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh, whole = init_device_mesh(device, (2,)), Replicate()
+
+    def compare(heads, kv_heads, of_q, of_k, of_sinks, *, is_local=True, **options):
+        torch.manual_seed(0)
+        *operands, dout = (torch.randn(2, 9, n, 64).bfloat16().to(device) for n in (heads, kv_heads, kv_heads, heads))
+        operands = [x.requires_grad_() for x in (*operands, torch.randn(heads).to(device))]
+        expected = attention(*operands[:3], sinks=operands[3], **options)
+        expected = expected, *torch.autograd.grad(expected, operands, dout)
+        pairs = zip((*operands, dout), (of_q, of_k, of_k, of_sinks, of_q), strict=True)
+        *shards, dout = (
+            distribute_tensor(x.detach(), mesh, [to], src_data_rank=None).requires_grad_() for x, to in pairs
+        )
+        with CommDebugMode() as transfers:
+            out = attention(*shards[:3], sinks=shards[3], **options)
+            found = out, *torch.autograd.grad(out, shards, dout)
+        assert not is_local or (out.placements == (of_q,) and not transfers.get_total_counts())
+        for name, mine, right in zip(("out", "dq", "dk", "dv", "dsinks"), found, expected, strict=True):
+            near(mine.full_tensor(), right, f"{name} with {heads}/{kv_heads} heads, as {of_q}")
+
+    lengths = torch.tensor([9, 4], dtype=torch.int32, device=device)
+    compare(2, 1, Shard(0), Shard(0), whole, causal=True, seqlens_k=lengths)
+    compare(4, 2, Shard(2), Shard(2), Shard(0), alibi_slopes=torch.linspace(0.1, 0.4, 4, device=device))
+    compare(2, 1, Shard(2), whole, Shard(0), window=(3, 0))
+    if device == "cpu":  # gloo cannot move a GPU's tensors between all placements
+        compare(6, 3, Shard(2), Shard(2), whole, is_local=False)
+        compare(1, 1, Shard(1), Shard(1), whole, is_local=False, causal=True)
+
+    torch.manual_seed(0)
+    same = distribute_tensor(
+        torch.randn(9, 1, 64).bfloat16().expand(2, -1, -1, -1), mesh, [Shard(0)], src_data_rank=None
+    )
+    first, second = attention(same, same, same, dropout=0.5).full_tensor()
+    assert not torch.equal(first, second)
+    wrappers(device, mesh)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (torch.nn.Linear(128, 128, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (project(x).view(*x.shape[:2], -1, 64).bfloat16() for project in (self.q, self.k, self.v))
+        return self.o(attention(q, k, v, causal=True).flatten(2).float())
+
+
+def wrappers(device, mesh):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    torch.manual_seed(0)
+    layer, x, rank = Layer().to(device), torch.randn(2, 9, 128).to(device), mesh.get_local_rank()
+    by_heads, ddp, fsdp = (copy.deepcopy(layer) for _ in range(3))
+    plan = {name: ColwiseParallel(use_local_output=False) for name in "qkv"} | {"o": RowwiseParallel()}
+    for model, inputs in [
+        (layer, x),
+        (parallelize_module(by_heads, mesh, plan, src_data_rank=None), x),
+        (torch.nn.parallel.DistributedDataParallel(ddp), x[rank, None]),
+        (fully_shard(fsdp, mesh=mesh), x[rank, None]),
+    ]:
+        model(inputs).square().mean().backward()
+    near(ddp.k.weight.grad, layer.k.weight.grad, "DDP")
+    for name, model in (("tensor parallelism", by_heads), ("FSDP2", fsdp)):
+        near(model.k.weight.grad.to_local(), layer.k.weight.grad.chunk(2)[rank], name)
+
+
+def test_two_ranks(device, tmp_path):
+    run_together(shardings, 2, tmp_path, on_gpu=device.is_gpu)
