@@ -4,6 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 import torch.distributed as dist
 

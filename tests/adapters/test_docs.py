@@ -56,3 +56,9 @@ def test_the_api_page(torch_device):
     written = fmha.attention(q, k, v)
     run("api.md", torch_device, q=q, k=k, v=v, q_address=q.data_ptr(), out_address=written.data_ptr(), stream=0)
     assert torch.equal(written, fmha.attention(q, k, v, causal=True))
+
+
+def test_the_page_on_long_context(on_torch, torch_device):
+    q, k, v = normal(torch_device, 3, 1, 300, 1, 64)
+    out = on_torch("long-context.md", q=q, k=k, v=v)["out"]
+    check(lambda *_: out, lambda *x: attention(*x, window=(99, 0))[0], q, k, v, gradients=False)

@@ -2,6 +2,10 @@
 
 import copy
 
+import pytest
+
+pytest.importorskip("torch")
+
 import torch
 
 from fmha_runtime.torch import attention

@@ -183,6 +183,14 @@ def test_the_current_format_is_frozen():
     assert written == json.loads(text) | {"convention": manifest.CONVENTION}
 
 
+def test_format_3_is_still_read():
+    old, (forward, decode) = (manifest.loads((FROZEN / f"format-{n}.json").read_text()) for n in (3, 4))
+    assert list(old) == [
+        forward,
+        replace(decode, spec=replace(decode.spec, sparse=False), group_rows=0, blocks_per_sm=1),
+    ]
+
+
 def test_format_2_is_still_read():
     old, (forward, decode) = (manifest.loads((FROZEN / f"format-{n}.json").read_text()) for n in (2, 3))
     assert list(old) == [forward, replace(decode, spec=replace(decode.spec, general=False))]

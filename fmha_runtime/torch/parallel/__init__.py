@@ -31,7 +31,7 @@ def context_parallel_attention(
     deterministic: bool = False,
     **options: Any,
 ) -> Tensor:
-    """This rank's share of self-attention over the whole sequence, with gradients. Every rank of `group` calls it alike.
+    """This rank's share of self-attention over the whole sequence, with gradients. All of `group` call it alike.
 
     `q`, `k` and `v` are what `shard` gives for that `order`. With `cu_seqlens`, the bounds of documents in the whole
     sequence, they are packed. Each rank gets a part of the gradient of `sinks`, as of any parameter that all hold.

@@ -57,7 +57,7 @@ class Ring:
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, deterministic: bool
     ) -> list[Tensor | None]:
-        """Given the merged results, a pair's call gives its share. The sums of dK and dV follow their keys a step late."""
+        """Given the merged results, a pair's call gives its share. dK and dV follow their keys, a step late."""
         dq, *sums = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
         dsinks, count = [], 0
         arrival: Arrival | None = None
