@@ -36,7 +36,7 @@ def audit(kernel: Kernel, image: bytes, ptx: str) -> list[Finding]:
         findings.append(Finding("threads", f"the cubin needs {contents.threads}, the manifest says {kernel.threads}"))
     if shared > room:
         findings.append(Finding("shared-memory", f"{shared} bytes with the static part, and {room} fit"))
-    if contents.illegal_copies and "global.L2::cache_hint" in ptx:
+    if contents.illegal_copies:
         findings.append(Finding("illegal-copy", "a cp.async has a cache policy, and a uniform part in its target"))
     return findings + _slowdowns(contents, ptx)
 

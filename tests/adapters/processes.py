@@ -1,8 +1,8 @@
 """Runs a function of a test module in several processes over gloo, on the one GPU or in the interpreter."""
 
 import contextlib
-import importlib
 import os
+import runpy
 import subprocess
 import sys
 from datetime import timedelta
@@ -15,7 +15,14 @@ def run_together(function, size, folder, *, on_gpu, backend="gloo"):
     """`function` takes the device of its tensors."""
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     environment = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    shared = [function.__module__, function.__name__, backend, "cuda" if on_gpu else "cpu", folder / "store", size]
+    shared = [
+        function.__code__.co_filename,
+        function.__name__,
+        backend,
+        "cuda" if on_gpu else "cpu",
+        folder / "store",
+        size,
+    ]
     logs = [folder / f"{rank}.log" for rank in range(size)]
     with contextlib.ExitStack() as running:
         processes = []
@@ -28,7 +35,7 @@ def run_together(function, size, folder, *, on_gpu, backend="gloo"):
     assert not any(codes), "\n".join(log.read_text()[-3000:] for log in logs)
 
 
-def one_process(module, name, backend, device, store, size, rank):
+def one_process(file, name, backend, device, store, size, rank):
     import torch.distributed as dist
 
     from tests.adapters import on_host
@@ -38,7 +45,7 @@ def one_process(module, name, backend, device, store, size, rank):
     with contextlib.ExitStack() as stand_ins:
         if device == "cpu":
             stand_ins.enter_context(on_host.torch_tensors(stand_ins.enter_context(Driver().installed())))
-        getattr(importlib.import_module(module), name)(device)
+        runpy.run_path(file)[name](device)
     dist.barrier()
     dist.destroy_process_group()
 

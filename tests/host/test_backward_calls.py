@@ -55,11 +55,6 @@ def test_refusals_launch_nothing(cu, complaint):
     assert len(cu.launches) == 2
 
 
-def test_blackwell_is_refused_by_name():
-    with Driver(executes=False, capability=(10, 0)).installed(), pytest.raises(fmha.MissingKernelError, match="Hopper"):
-        fmha.attention_backward(**good())
-
-
 def test_wide_heads_take_more_passes(cu):
     assert kinds(**good(dim=128)) == ["backward_prepare", "backward"]
     assert kinds(**good(dim=136)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
@@ -81,8 +76,17 @@ def test_every_head_dim_has_a_tuning_for_each_of_its_kernels():
     for head_dim, value_dim, biased, variant in itertools.product(dims, dims, (False, True), (None, "some")):
         spec = Spec("backward", "sm_90a", "bfloat16", "bfloat16", head_dim, value_dim, biased, variant)
         main = tuning_for(spec, {})
-        others = {other.kind: tuning_for(other, {}) for other in KINDS["backward"].companions(spec)}
+        others = {other.kind: tuning_for(other, {}) for other in KINDS["backward"].sources[spec.arch].companions(spec)}
         assert others.get("backward_dv", main).tile == main.tile
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a"])
+@pytest.mark.parametrize("flags", [{}, {"biased": True}, {"general": True}, {"sparse": True}, {"variant": "some"}])
+def test_every_card_has_tunings_at_every_head_dim(arch, flags):
+    dims = range(16, 257, 16)
+    for kind, head_dim, value_dim in itertools.product(("forward", "backward"), dims, dims):
+        spec = Spec(kind, arch, "float16", "float16", head_dim, value_dim, **{"biased": "general" in flags} | flags)
+        assert all(tuning_for(each, {}) for each in (spec, *KINDS[kind].sources[arch].companions(spec)))
 
 
 def test_building_the_main_kernel_builds_all_that_a_call_launches():

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from build_kernels import tuning
 from build_kernels.compiler import keys
 from build_kernels.hopper.tuning import FRUGAL
-from build_kernels.lists import architectures, listing, spelling
+from build_kernels.lists import listing, spelling
 from build_kernels.lists.spelling import RequestError, name_of
 from build_kernels.packing import builder
 from fmha_runtime.commands.cli import main
 from fmha_runtime.packs import catalog
-from fmha_runtime.packs.cards import ARCHITECTURES, BUILDABLE, Card
+from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog, Pack, build_line
 from fmha_runtime.packs.manifest import Kernel, Spec
 
@@ -64,6 +64,8 @@ def test_ordinary_spellings(table):
     [
         ("sm_90a", ["GH200", "H800", "H20", "h100", "H100-SXM5-80GB", "NVIDIA H200 NVL", "9.0+PTX", "sm 90 a"]),
         ("sm_100f", ["gb200", "GB300", "B100", "NVIDIA B300 SXM6 AC", "Blackwell", "sm_103a", "sm100", 10.0, 10.3]),
+        ("sm_86", ["RTX A6000", "rtx3090", "NVIDIA GeForce RTX 4090", "RTX 6000 Ada Generation"]),
+        ("sm_120", ["sm_120", "NVIDIA RTX PRO 6000 Blackwell Server Edition", "DGX Spark"]),
     ],
 )
 def test_a_card_names_its_architecture(arch, names):
@@ -74,12 +76,8 @@ def test_a_card_names_its_architecture(arch, names):
     ("capability", "names"),
     [
         ("7.5", ["Tesla T4"]),
-        ("8.0", ["sm_80", "a100", "NVIDIA A100-SXM4-80GB", "Ampere"]),
-        ("8.6", ["A10G", "RTX A6000", "rtx3090"]),
-        ("8.9", ["L40S", "NVIDIA GeForce RTX 4090", "RTX 6000 Ada Generation"]),
-        ("10.1", ["sm_101a"]),
-        ("12.0", ["sm_120", "sm_120a", "RTX 5090", "NVIDIA RTX PRO 6000 Blackwell Server Edition"]),
-        ("12.1", ["GB10", "DGX Spark"]),
+        ("8.7", ["Jetson AGX Orin", "sm_87"]),
+        ("11.0", ["Thor", "sm_110a"]),
     ],
 )
 def test_a_card_with_no_kernels_is_told_so_and_offered_nothing(capability, names):
@@ -250,7 +248,7 @@ def test_a_missing_kernels_line_builds_one_that_serves(tmp_path_factory, kind, d
     assert re.search(rf"^{name_of(spec)} +to build", result.output, re.MULTILINE), result.output
     assert ("has no kernel of its own" in result.output) == (spec != wanted)
     kernel = Kernel(spec, "symbol", "file", 0, "", 1, 1, 0, 0, 0, (), False)
-    assert Catalog((Pack(folder, (kernel,)),)).find(wanted, Card("H100", (9, 0), 132, 0)) == kernel
+    assert Catalog((Pack(folder, (kernel,)),)).find(wanted, Card("H100", (9, 0), 132, 0, 227 << 10)) == kernel
     assert not folder.exists()
 
 

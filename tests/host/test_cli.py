@@ -84,7 +84,7 @@ def test_lazy_commands_have_their_own_options(command, option):
 def test_list(pack):
     lines = run("list").splitlines()
     assert lines[0] == f"{pack.folder} (shipped)"
-    assert len(lines) == 2 + len(pack.kernels)
+    assert len(lines) == 3 + len(pack.kernels)
     assert ["forward", "sm_90a", "bfloat16", "128"] in [line.split()[:4] for line in lines]
     (listed,) = json.loads(run("list", "--json"))["packs"]
     assert [(k["kind"], k["sha256"]) for k in listed["kernels"]] == [(k.spec.kind, k.sha256) for k in pack.kernels]
@@ -93,14 +93,14 @@ def test_list(pack):
 def test_check_launches_each_kernel_and_compares(pack):
     with Driver().installed() as stand_in:
         output = run("check", "--require-gpu")
-    assert "ok: forward, bfloat16, head dim 128/128" in output
+    assert "ok: forward, sm_90a, bfloat16, head dim 128/128" in output
     assert {"forward", "decode"} <= {launch.kernel.spec.kind for launch in stand_in.launches}
 
 
 def test_check_fails_on_a_wrong_answer(pack, monkeypatch):
     monkeypatch.setattr(trials, "attention", lambda *arrays, **options: fmha.attention(*arrays, **options, scale=0.1))
     with Driver().installed():
-        assert "FAILED: forward, bfloat16" in run("check", code=1)
+        assert "FAILED: forward, sm_90a, bfloat16" in run("check", code=1)
 
 
 def test_check_fails_on_nan(pack, monkeypatch):
@@ -134,4 +134,4 @@ def test_a_missing_kernels_line_works_when_pasted(pack):
         q = fmha.DeviceArray.from_numpy(np.full((1, 200, 2, 72), 0.5, np.float16))
         assert (fmha.attention(q, q, q).numpy() == 0.5).all()
         assert stand_in.launches[0].kernel.spec.head_dim == 80
-        assert "ok: forward, float16, head dim 80/80" in run("check")
+        assert "ok: forward, sm_90a, float16, head dim 80/80" in run("check")

@@ -14,7 +14,7 @@ from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog, Pack
 from tests.host.toy import SPECS, called, qkv, write_pack
 
-HOPPER = Card("H100", (9, 0), 132, 50 << 20)
+HOPPER = Card("H100", (9, 0), 132, 50 << 20, 227 << 10)
 PLAIN = SPECS[1]
 
 

@@ -21,7 +21,7 @@ from fmha_runtime.packs.manifest import Kernel, Parameter, Spec
 from tests.host.toy_project import CHECKOUT, Project
 
 FROZEN = Path(__file__).parent / "frozen"
-H100 = Card("H100", (9, 0), 132, 50 << 20)
+H100 = Card("H100", (9, 0), 132, 50 << 20, 227 << 10)
 
 
 def spec(head_dim):

@@ -86,8 +86,8 @@ def test_with_no_driver_the_error_says_so(cu):
     [
         ({"count": 0}, "no GPU is usable: .*NO_DEVICE"),
         ({"version": 11080}, "supports CUDA 11.8; need 12.0"),
-        ({"capability": (8, 0)}, "compute capability 8.0; fmha-aot needs"),
-        ({"capability": (12, 0)}, "compute capability 12.0"),
+        ({"capability": (7, 5)}, "compute capability 7.5; fmha-aot needs"),
+        ({"capability": (11, 0)}, "compute capability 11.0"),
     ],
 )
 def test_an_unusable_machine_is_explained(install, facts, message):

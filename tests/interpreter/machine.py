@@ -17,7 +17,7 @@ PARAMETERS_START = 0x7D00_0000_0000
 class Launch:
     """A kernel's PTX on a grid along x. `seed` chooses how warps and asynchronous work interleave.
 
-    It is held to what a card of that `capability` has, by default that of the PTX's target.
+    Given a `capability`, it is held to what such a card has.
     """
 
     def __init__(self, text, memory, parameters, blocks, threads, shared_bytes, cluster=1, seed=0, capability=None):
@@ -28,8 +28,8 @@ class Launch:
         require(0 < threads == program.directives.get("reqntid", threads) <= 1024, f"{threads} threads are refused")
         require(threads % 32 == 0, "a block ends in a part of a warp", Unsupported)
         require(blocks > 0 and blocks % cluster == 0, f"{blocks} blocks do not make clusters of {cluster}")
-        capability = capability or program.capability
-        room, lacking = cards.shared_bytes(capability), {x for x in program.opcodes if not cards.has(capability, x)}
+        room = cards.shared_bytes(capability)
+        lacking = {opcode for opcode in program.opcodes if capability and not cards.has(capability, opcode)}
         require(shared_bytes <= room, f"a block cannot have {shared_bytes} bytes of shared memory")
         require(not lacking, f"compute capability {capability} lacks {sorted(lacking)}")
         addresses = {name: PARAMETERS_START + offset for name, offset in program.offsets.items()}

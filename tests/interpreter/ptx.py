@@ -56,7 +56,6 @@ class Program:
         statements = list(self._statements(text, entry.end()))  # all of them first, as a label may follow its use
         self.instructions = [self._instruction(*statement) for statement in statements]
         self.opcodes = {one.opcode for one in self.instructions}
-        self.capability = divmod(int(re.search(r"\.target\s+sm_(\d+)", text)[1]), 10)
 
     def place(self, name, file):
         rows = self.rows[file]

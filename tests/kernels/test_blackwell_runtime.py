@@ -44,7 +44,7 @@ def test_check_validates_every_kernel():
             k for k in catalog.installed().kernels if k.spec.arch in ("sm_100", "sm_100f") and not k.spec.variant
         }
     assert result.exit_code == 0, result.output
-    assert {launch.kernel for launch in stand_in.launches} == {k for k in kernels if k.spec.kind != "backward_fold"}
+    assert {launch.kernel for launch in stand_in.launches} == kernels
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,11 @@ UNUSED_BY_KERNELS = 1
 @dataclass(frozen=True)
 class Kind:
     modules: dict
-    companions: object = None
+    companions: object = lambda spec: []
+
+    @property
+    def sources(self):
+        return dict.fromkeys(self.modules, self)
 
 
 @dataclass(frozen=True)
