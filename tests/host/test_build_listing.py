@@ -22,6 +22,7 @@ from fmha_runtime.packs import catalog
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog, Pack, build_line
 from fmha_runtime.packs.manifest import Kernel, Spec
+from fmha_runtime.packs.names import ARCHITECTURES, capability_of, cards_of
 
 FP8 = "float8_e4m3fn"
 D80 = Spec("forward", "sm_90a", "bfloat16", "bfloat16", 80, 80)
@@ -82,18 +83,17 @@ def test_a_card_names_its_architecture(arch, names):
 )
 def test_a_card_with_no_kernels_is_told_so_and_offered_nothing(capability, names):
     for name in names:
-        with pytest.raises(RequestError, match=f"capability {capability}, which is not supported yet") as refusal:
+        with pytest.raises(RequestError, match=f"capability {capability}, which is not supported") as refusal:
             spelling.arch(name)
         assert "Did you mean" not in str(refusal.value)
 
 
 def test_the_table_of_cards_agrees_with_the_runtime_and_the_tunings():
-    for architecture in ARCHITECTURES:
-        for capability, names in architecture.cards.items():
-            assert {architectures.capability_of(name) for name in names} == {capability}
-            runnable = [arch for arch in BUILDABLE if Card("", capability, 1, 1).runs(arch)]
-            assert runnable == ([architecture.arch] if architecture.arch else [])
-    assert {arch for kind in tuning.KINDS.values() for arch in kind.modules} == set(BUILDABLE)
+    for capabilities in ARCHITECTURES.values():
+        for capability, cards in capabilities.items():
+            assert {capability_of(name) for name in cards} == {capability}
+    assert all(cards_of(arch) for arch in TARGETS)
+    assert set(tuning.KINDS["forward"].modules) == set(TARGETS)
 
 
 @pytest.mark.parametrize(
@@ -170,8 +170,8 @@ def test_an_absurd_matrix_is_refused_without_being_expanded():
     ("arguments", "reason"),
     [
         ("--head-dim 80 --dtype bfloat", "Did you mean bfloat16?"),
-        ("--head-dim 80 --arch sm_80", "not supported yet"),
-        ("--head-dim 80 --arch MI300X", "unknown arch 'MI300X'. fmha-aot runs only on H100"),
+        ("--head-dim 80 --arch sm_75", "not supported"),
+        ("--head-dim 80 --arch MI300X", "unknown arch 'MI300X'. fmha-aot runs only on A100"),
         ("--head-dim 80 list.toml", "not both"),
         ("--head-dim 80 --biased true", "'true' is neither a list's file nor the value of an option"),
         ("--head-dim 80 --tuning tile_k=true", "tile_k takes a value such as"),
@@ -214,7 +214,7 @@ def test_the_nearest_kernel_is_offered_and_works(tmp_path, arguments, nearest):
     assert dry_run(tmp_path, *shlex.split(line)[2:]).exit_code == 0
 
 
-@pytest.mark.parametrize("arguments", ["--head-dim 64 --kind backward", "--head-dim 576/512"])
+@pytest.mark.parametrize("arguments", ["--head-dim 64 --kind decode", "--head-dim 576/512"])
 def test_no_other_architecture_is_offered(tmp_path, arguments):
     result = dry_run(tmp_path, "--arch", "B200", *arguments.split())
     assert (result.exit_code, "kernel for sm_100f" in result.output, "sm_90a" in result.output) == (1, True, False)
@@ -286,7 +286,7 @@ def test_filters(patterns, dims):
 def test_a_filter_brings_companions():
     whole = listing.from_document({"kernels": [{"head_dim": [64, 256], "kind": ["forward", "backward"]}]})
     chosen = [request.spec for request in whole.only(["kind=backward,head_dim=256"]).requests]
-    assert set(chosen) == {chosen[0], *tuning.KINDS["backward"].companions(chosen[0])}
+    assert set(chosen) == {chosen[0], *tuning.KINDS["backward"].sources["sm_90a"].companions(chosen[0])}
 
 
 def test_names_tell_specializations_apart():

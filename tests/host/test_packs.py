@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fmha_runtime as fmha
-from fmha_runtime.packs import catalog, manifest
+from fmha_runtime.packs import cards, catalog, manifest
 from fmha_runtime.packs.cards import Card
 from fmha_runtime.packs.catalog import Catalog, Pack
 from tests.host.toy import SPECS, called, qkv, write_pack
@@ -38,7 +38,7 @@ def test_a_manifest_may_have_a_byte_order_mark(toy_pack):
 
 
 BAD_MANIFESTS = {
-    "format is 4; upgrade": lambda d: d.update(format=4),
+    "format is 5; upgrade": lambda d: d.update(format=5),
     "format is True": lambda d: d.update(format=True),
     "convention is None": lambda d: d.pop("convention"),
     "nothing else": lambda d: d.update(extra=1),
@@ -173,7 +173,7 @@ def test_an_mla_kernel_serves_nothing_else(tmp_path):
     ],
 )
 def test_a_card_runs_its_own_family(capability, arch, runs):
-    assert replace(HOPPER, capability=capability).runs(arch) is runs
+    assert cards.runs(capability, arch) is runs
 
 
 def test_a_missing_kernel_comes_with_the_line_that_builds_it(cu):
