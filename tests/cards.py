@@ -20,9 +20,9 @@ assert CHOSEN is None or CHOSEN in CAPABILITIES, f"FMHA_AOT_TEST_CARD is one of 
 
 
 def target(name):
-    """That of the kernels which such a card should use."""
+    """That of the tests' variants. Blackwell's own family has no backward pass."""
     arch = arch_for(CAPABILITIES[name])
-    return (preferred_family() == "ampere" and TARGETS[arch].twin) or arch
+    return ((preferred_family() == "ampere" or name == "blackwell") and TARGETS[arch].twin) or arch
 
 
 @contextmanager

@@ -44,8 +44,7 @@ class Sender:
             wait_for(workspace.ledger(self._slot.value), earlier.value * self._warps, nap=32)
         yield
         with when(earlier.value >= 0):
-            ptx("fence.acq_rel.gpu;")
-            sync_warp()
+            sync_warp()  # one lane then releases the additions of all
             count = workspace.ledger(self._slot.value)
             ptx("red.release.gpu.global.add.s32 [$0], 1;", count, only_if=lane_index() == 0)
 

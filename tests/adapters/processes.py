@@ -27,7 +27,7 @@ def run_together(function, size, folder, *, on_gpu, backend="gloo"):
     with contextlib.ExitStack() as running:
         processes = []
         for rank, log in enumerate(logs):
-            command = [sys.executable, "-m", __name__, *map(str, shared), str(rank)]
+            command = [sys.executable, "-X", "faulthandler", "-m", __name__, *map(str, shared), str(rank)]
             output = running.enter_context(log.open("w"))
             processes.append(subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT))
             running.callback(processes[-1].kill)

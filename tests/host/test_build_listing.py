@@ -19,7 +19,7 @@ from build_kernels.lists.spelling import RequestError, name_of
 from build_kernels.packing import builder
 from fmha_runtime.commands.cli import main
 from fmha_runtime.packs import catalog
-from fmha_runtime.packs.cards import Card
+from fmha_runtime.packs.cards import TARGETS, Card
 from fmha_runtime.packs.catalog import Catalog, Pack, build_line
 from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.packs.names import ARCHITECTURES, capability_of, cards_of

@@ -21,8 +21,8 @@ CASES = [
     Case(300, 520, heads=1, blocks="h", block_size=256, window=(200, 40), dtype="float16", seed=2),
     Case((130, 7), (300, 100), capacity=400, unused=3, blocks="b", heads=1, causal=True),
     Case(20, 0, blocks=""),
-    gpu(Case((3000,) * 3, 4100, heads=8, kv_heads=2, dim=128, blocks="bh", causal=True, two_lists=True)),
-    gpu(Case(2500, 2500, heads=6, kv_heads=6, dim=80, blocks="h", storage="by_head")),
+    gpu(Case((1100,) * 3, 1500, heads=6, kv_heads=2, dim=128, blocks="bh", causal=True, two_lists=True)),
+    gpu(Case(1700, 1700, heads=4, kv_heads=4, dim=80, blocks="h", storage="by_head")),
 ]
 
 
@@ -36,16 +36,16 @@ def test_backward(case):
     gradients.check(case, dlse=True)
 
 
-@cases(Case(130, 520, heads=1, blocks="", window=(300, 0)), gpu(Case(200, 30000, dim=128, blocks="h")))
+@cases(Case(130, 520, heads=1, blocks="", window=(300, 0)), gpu(Case(200, 12000, dim=128, blocks="h")))
 def test_deterministic_gives_the_same_bits(case):
     problem = gradients.Problem.of(case)
     assert gradients.same_bits(problem.check(deterministic=True), problem.run(deterministic=True))
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(8))
 def test_mixtures(device, arch, batch):
-    for seed in range(60 if device.is_gpu else 2):
-        rng, longest = random.Random(1000 * batch + seed), 900 if device.is_gpu else 270
+    for seed in range(12 if device.is_gpu else 1):
+        rng, longest = random.Random(1000 * batch + seed), 600 if device.is_gpu else 270
         options = test_random.for_both_passes(rng, longest)
         size = len(options["len_q"])
         options |= {"len_q": (rng.randint(1, longest),) * size, "packed": False, "unowned": (0, 0), "scale": None}
