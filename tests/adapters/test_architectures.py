@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CONFIG_MAPPING
 
 from tests.adapters.architectures import assert_agree, generated, gradients, is_decoder, models, result
@@ -30,6 +31,13 @@ NAMES = """
 """Those of text, pictures and sound whose default configurations run once they are shrunk. Old releases lack some."""
 WITHOUT_A_GPU = ("t5", "doge", "vit")
 PRESENT = [name for name in NAMES.split() if name in CONFIG_MAPPING]
+
+
+@pytest.fixture(autouse=True)
+def without_cudnn():
+    """In a process that has run many models, the gradients of sdpa through cuDNN have been NaN."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
 
 
 def test_there_are_over_a_hundred():

@@ -227,3 +227,11 @@ def test_an_editable_install_runs_the_checkouts_kernels(project, tmp_path):
     listed = Project(tmp_path / "site").python("-S", "-c", program)  # ahead of this environment's own editable install
     assert f"{project.artifacts} (shipped)" in listed
     assert ("forward", 80) in project.cubins()
+
+
+def test_an_install_can_be_for_some_cards_alone(project):
+    project.edit("artifacts/kernels.toml", "256", "80")
+    install = "from setuptools import build_meta; build_meta.build_editable('dist')"
+    assert "no kernel of the list matches 'arch=A100'" in project.python("-c", install, code=1, FMHA_AOT_ARCH="A100")
+    project.python("-c", install, FMHA_AOT_ARCH="NVIDIA H100, h200;")
+    assert ("forward", 80) in project.cubins()

@@ -74,9 +74,9 @@ def test_every_operation(case):
 def test_hidden_tiles_are_never_read():
     """A weight of zero times NaN would be NaN."""
     problem = problem_of(variants.chunked, Case(64, 1050, heads=1, dim=256))
-    expected = problem.run()
+    expected = problem.run(deterministic=True)
     problem.arguments["k"][:, :896] = np.nan
-    assert same_bits(problem.run(), expected)
+    assert same_bits(problem.run(deterministic=True), expected)
 
 
 def test_ranges_in_any_order():
