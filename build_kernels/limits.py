@@ -52,13 +52,13 @@ def tile_bytes(rows: int, columns: int, dtype: str) -> int:
 @dataclass(frozen=True)
 class ForwardTypes:
     weights: str
-    """Of the second product's operands. An fp8 V is widened: Hopper's fp8 accumulator drifts over long rows."""
+    """Of the second product's operands. By default an fp8 V is widened, since fp8 weights keep only four bits."""
     out: str
 
 
 def forward_types(spec: Spec) -> ForwardTypes:
     weights = "float16" if spec.kv_dtype == FP8 and not spec.values_in_keys else spec.dtype
-    return ForwardTypes(weights, "bfloat16" if spec.dtype == FP8 else spec.dtype)
+    return ForwardTypes(FP8 if spec.kind == "fp8_weights" else weights, "bfloat16" if spec.dtype == FP8 else spec.dtype)
 
 
 def backward_helpers(spec: Spec) -> list[Spec]:

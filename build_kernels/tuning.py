@@ -66,6 +66,7 @@ KINDS = {
         takes_variants=True,
     ),
     "narrow": Kind({"hopper": Source("build_kernels.hopper.forward", _narrow)}, takes_variants=True),
+    "fp8_weights": Kind({"hopper": Source("build_kernels.hopper.forward", hopper.fp8_weights)}, takes_variants=True),
     "decode": Kind(
         {
             "ampere": Source("build_kernels.ampere.forward", ampere.decode),
@@ -107,7 +108,7 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
     require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
     require(not spec.general or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel is never general")
-    is_listed = KINDS[spec.kind].takes_variants and spec.kind not in ("decode", "narrow")
+    is_listed = KINDS[spec.kind].takes_variants and spec.kind not in ("decode", "narrow", "fp8_weights")
     require(not spec.sparse or is_listed, f"a {spec.kind} kernel is never sparse")
     require(spec.biased or not spec.general, "a general kernel is biased too")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")

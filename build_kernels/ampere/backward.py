@@ -191,9 +191,10 @@ class Warp:
 
     def send_dq(self, step: Step) -> None:
         kernel, tuning = self.kernel, self.kernel.tuning
-        bands = tuning.tile // DQ_ROWS
-        dq = Strips(DQ_ROWS, min(kernel.width * bands // tuning.warps, 64))
-        row, stride = self.warp % bands * DQ_ROWS, tuning.warps // bands * dq.columns
+        rows = min(tuning.tile, DQ_ROWS)
+        bands = tuning.tile // rows
+        dq = Strips(rows, min(kernel.width * bands // tuning.warps, 64))
+        row, stride = self.warp % bands * rows, tuning.warps // bands * dq.columns
         sender = Sender(self.arguments, kernel.geometry, self.arguments.sum_columns, tuning.warps)
         with sender.in_turn(self.work, step, self.custom):
             for column in loop(self.warp // bands * dq.columns, self.arguments.shape.head_dim, stride):

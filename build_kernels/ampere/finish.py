@@ -1,4 +1,7 @@
-"""The launch after the backward pass, which rounds the sums of dQ. A warp takes eight rows of one slot."""
+"""The launch after the backward pass, which rounds the sums of dQ. A warp takes eight rows of one slot.
+
+Warps past the last slot write it again.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from build_kernels.device.arithmetic import divide, pack
 from build_kernels.device.memory import Array, load_words, store
 from build_kernels.device.shared import LINE
 from build_kernels.device.threads import WARP, block_index, follow_previous_launch, lane_index, thread_index
-from build_kernels.device.tracing import Registers, loop, when, where
+from build_kernels.device.tracing import Registers, loop, minimum, when, where
 from fmha_runtime.packs.manifest import Spec
 
 WARPS = 4
@@ -40,8 +43,8 @@ class Kernel:
 
     def run(self, arguments: FinishArguments) -> None:
         shape, workspace, lane = arguments.shape, arguments.shape.workspace, lane_index()
-        slot, block = divide(block_index(), workspace.tile_q // self.tile_q)
-        first_row = block * self.tile_q + (thread_index() >> 5) * SQUARE
+        slot, square = divide(block_index() * WARPS + (thread_index() >> 5), workspace.tile_q // SQUARE)
+        first_row, slot = square * SQUARE, minimum(slot, workspace.tiles * shape.heads - 1)
         follow_previous_launch()
         ledger, row = Ledger.read(workspace.ledger(slot)), first_row + (lane >> 2)
         blank = where(ledger.first < 0, shape.batch.poison, 0.0)

@@ -27,7 +27,7 @@ def require_served(spec: Spec) -> None:
 
 
 def require_room(spec: Spec, warps: int, blocks: int, *, registers: int, shared_bytes: int) -> None:
-    require(warps in (4, 8) and 1 <= blocks <= 8, "warps is 4 or 8, and blocks 1 to 8")
+    require(warps in (1, 2, 4, 8) and 1 <= blocks <= 32 // warps, "warps is 1, 2, 4 or 8, with up to 32 on an SM")
     require_shared_memory(shared_bytes, TARGETS[spec.arch].shared_bytes)
     budget = min(2048 // (warps * blocks) // 8 * 8, 255) - 16
     require(registers <= budget, f"the tiles take {registers} registers in each thread, and there are {budget}")
@@ -71,6 +71,7 @@ class ForwardTuning:
         require(self.warps == 4 or not is_decode, "warps is 4 in a decode kernel")
         step = 64 if is_decode else 4 * max(self.warps, 4)
         require(0 < self.tile_k <= 128 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 128")
+        require(self.tile_k <= 32 * self.warps, "tile_k is at most 32 for each warp")
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
         require_listed_tiles(spec, tile_q=self.tile_q(spec), tile_k=self.tile_k)
         require(1 <= self.stages <= 4, "stages is 1 to 4")

@@ -84,6 +84,9 @@ class Softmax:
     `emit` takes a tile's unnormalised weights. If it has a cheaper way to each row's sum, it returns the sums.
     """
 
+    GAIN = 1.0
+    """The weight of a score that equals its reference."""
+
     def __init__(self, scores: Scores, rows: int, lanes: int, emit: Callable[[Rows], Sequence[Float32] | None]) -> None:
         self._scores, self._rows, self._lanes, self._emit = scores, range(rows), lanes, emit
         self._scale = Variable(0.0)
@@ -139,7 +142,8 @@ class Softmax:
         """Weighs the tile against new references. A huge one also sends the row's next tile this way."""
         exponents = [product(reference, self._scale.value) for reference in self._reference]
         huge = [absolute(e) > HUGE for e in exponents]
-        self._offset.assign(where(huge[r], 0.0, -exponents[r]) for r in self._rows)
+        offsets = [where(huge[r], 0.0, -exponents[r]) for r in self._rows]
+        self._offset.assign(offsets if self.GAIN == 1.0 else [offset + math.log2(self.GAIN) for offset in offsets])
         self._limit.assign(where(huge[r], -1.0, HEADROOM) for r in self._rows)
         with when(any_lane(reduce(operator.or_, huge)), rare=True):
             shifts = [where(huge[r], self._reference[r], 0.0) for r in self._rows]
@@ -151,3 +155,26 @@ class Softmax:
         weights = [[exp2(fma(score, scale, offsets[r])) for score in row] for r, row in enumerate(self._scores.read())]
         sums = [fold(operator.add, row) for row in weights]
         self._sum.assign(self._emit(weights) or sums)
+
+
+class CoarseSoftmax(Softmax):
+    """For weights in fp8, which has little range and few bits. Each tile's own maximum is the reference, so that its
+    largest weight is exact, and a tile far below an earlier one is not flushed to zero."""
+
+    GAIN = 256.0
+    DEPTH = 32.0
+    """A reference sinks no further than makes the row's sum two to this power."""
+
+    def update(self, rescale: Callable[[Sequence[Float32]], None]) -> None:
+        factors, scale = [], self._scale.value
+        for r, row in enumerate(self._scores.read()):
+            old = self._reference[r]
+            floor = fmax(fma(log2(self._total[r]) - self.DEPTH, reciprocal(scale), old), LOWEST)
+            self._reference[r] = across(self._lanes, fmax, fold(fmax, [*row, floor]))
+            factors.append(exp2((old - self._reference[r]) * scale))
+        self._weigh_exactly()
+        self._total.assign(map(fma, self._total, factors, self._sum))
+        rescale(factors)
+
+    def totals(self) -> list[Total]:
+        return [Total(total.value * (1 / self.GAIN), total.reference) for total in super().totals()]

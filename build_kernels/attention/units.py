@@ -75,6 +75,8 @@ class Shape:
     cluster: int = 1
     """Its blocks count as one."""
     takes_shares: bool = True
+    weight_gain: float = 1.0
+    """Of its softmax, which the values' scale undoes."""
 
 
 class Units:
@@ -172,6 +174,8 @@ class Units:
         )
         work = self._work(unit, keys, begin, end, partial)
         scale = work.scale * q_descale * k_descale
+        if self.shape.weight_gain != 1.0:
+            v_descale *= 1 / self.shape.weight_gain
         if self._custom.general:
             v_descale *= self._custom.general.dropout.gain
         if self._custom.lists:

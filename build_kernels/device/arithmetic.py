@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32
 
 from build_kernels.device.tracing import Value, ptx
+from fmha_runtime.dtypes import FP8
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
@@ -79,7 +80,11 @@ def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value], chai
 
 
 def pack(values: Sequence[Float32], dtype: str) -> list[Int32]:
-    """Rounds to a 16-bit type, two values to a word."""
+    """Rounds to a narrower type, as many values to a word as fit."""
+    if dtype == FP8:
+        convert = "cvt.rn.satfinite.e4m3x2.f32"
+        text = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+        return [ptx(text, *values[i : i + 4], out=Int32, pure=True) for i in range(0, len(values), 4)]
     text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
     return [ptx(text, low, high, out=Int32, pure=True) for low, high in zip(values[::2], values[1::2], strict=True)]
 

@@ -66,8 +66,8 @@ def thread_columns() -> Columns:
     return Columns((thread_index() & 3) * 2, 8)
 
 
-def _interleave(rows: Rows) -> list[Float32]:
-    return [row[i + j] for i in range(0, len(rows[0]), 2) for row in rows for j in (0, 1)]
+def _interleave(rows: Rows, run: int = 2) -> list[Float32]:
+    return [row[i + j] for i in range(0, len(rows[0]), run) for row in rows for j in range(run)]
 
 
 class Accumulator(Registers):
@@ -97,8 +97,11 @@ class Fragment(Registers):
         super().__init__(4 * self.steps, Int32)
 
     def write(self, rows: Rows) -> None:
-        """Rounds values that lie as in an accumulator."""
-        self.assign(pack(_interleave(rows), self.dtype))
+        """Rounds values that lie as in an accumulator.
+
+        In fp8 a thread's word is four neighbouring columns, so each 16 end up in the order 0, 1, 8, 9, 2, 3, 10, 11...
+        """
+        self.assign(pack(_interleave(rows, 4 // ITEM_BYTES[self.dtype]), self.dtype))
 
     def row_sums(self) -> list[Float32]:
         """This thread's part of each row's sum, added two at a time in float16."""

@@ -74,10 +74,10 @@ class Copier:
         chunk = thread & (LINE_LANES - 1)
         target, width = tile.chunk(thread >> 3, chunk), row_bytes - chunk * CHUNK
         for first, (address, exists) in zip(self._passes(tile), rows, strict=True):
-            source = address + Int64(chunk * CHUNK)
+            source, own = address + Int64(chunk * CHUNK), target ^ first % 8 * CHUNK if first % 8 else target
             for panel in range(tile.panels):
                 is_blank = ~exists | (width <= panel * LINE)
-                copy(target + (first * LINE + panel * tile.panel_bytes), source + panel * LINE, is_blank)
+                copy(own + (first * LINE + panel * tile.panel_bytes), source + panel * LINE, is_blank)
 
     def start_run(self, tile: Tile, source: RowSource, place: tuple[Int32, Int32, Int32], count: Int32) -> None:
         """Of `count` consecutive rows from `place`, which is (batch, row, head)."""

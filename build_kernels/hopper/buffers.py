@@ -8,6 +8,7 @@ from cutlass import Int32
 
 from build_kernels.attention.bias import Staging
 from build_kernels.attention.picks import Picks
+from build_kernels.attention.softmax import CoarseSoftmax, Softmax
 from build_kernels.attention.work import Work
 from build_kernels.device.queue import Queue
 from build_kernels.device.relay import Relay
@@ -16,9 +17,9 @@ from build_kernels.device.threads import WARP, WARPGROUP
 from build_kernels.device.tma import TensorMap
 from build_kernels.feeds.boxes import BoxedArguments
 from build_kernels.feeds.cache import CacheLoader, Feed, Fencer
+from build_kernels.feeds.convert import Converter
 from build_kernels.feeds.queries import QueryLoader
 from build_kernels.feeds.rows import Gathering
-from build_kernels.feeds.widen import Widener
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.tuning import RELAYED_FLOATS, ForwardTuning
 from build_kernels.limits import forward_types
@@ -52,13 +53,14 @@ class Buffers:
 
     def __init__(self, spec: Spec, tuning: ForwardTuning) -> None:
         self.spec, self.tuning, self.types = spec, tuning, forward_types(spec)
+        self.softmax = CoarseSoftmax if self.types.weights == FP8 else Softmax
         self.groups = tuning.tile_q // wgmma.ROWS
         self.threads = WARPGROUP * tuning.warpgroups(spec)
         self.widest_product = 256 if self.threads < 512 else 128
         self.memory = memory = SharedMemory(
             constant_start=not (spec.variant or spec.general)
         )  # with it, variants spill
-        self.wideners: list[Widener] = []
+        self.converters: list[Converter] = []
         self.fencer: Fencer | None = None
         query_tile = Tile(wgmma.ROWS, spec.head_dim, spec.dtype)
         self.q_loader = QueryLoader(memory, query_tile, tuning.q_stages, self.groups, readers=GROUP_WARPS)
@@ -73,7 +75,10 @@ class Buffers:
     def _feed(self, columns: int, dtype: str, *, is_keys: bool) -> tuple[CacheLoader, Feed]:
         """The loader of a cache, and the feed that brings it to the tensor cores as `dtype`."""
         tuning, tile = self.tuning, Tile(self.tuning.tile_k, columns, self.spec.kv_dtype)
-        has_follower, is_direct = is_keys and self.spec.values_in_keys, dtype == tile.dtype
+        has_follower, is_direct = (
+            is_keys and self.spec.values_in_keys,
+            dtype == tile.dtype and (is_keys or dtype != FP8),
+        )
         readers = GROUP_WARPS * (self.groups + has_follower)
         loader = CacheLoader(
             self.memory,
@@ -88,8 +93,8 @@ class Buffers:
         )
         if tile.dtype != FP8:
             return loader, loader
-        if is_direct:  # the warpgroup that widens V has time for it
+        if is_direct:  # the warpgroup that converts V has time for it
             self.fencer = Fencer(self.memory, loader)
             return loader, self.fencer
-        self.wideners.append(Widener(self.memory, loader, dtype, tuning.wide_stages, readers))
-        return loader, self.wideners[-1]
+        self.converters.append(Converter(self.memory, loader, dtype, tuning.wide_stages, readers))
+        return loader, self.converters[-1]

@@ -1,9 +1,9 @@
 """Attention on Hopper: one persistent kernel for prefill and decode.
 
-Warps          0 schedules, and 1, 2 and 3 load Q, K and V. One or two warpgroups widen an fp8 cache, if there is one.
+Warps          0 schedules, and 1, 2 and 3 load Q, K and V. One or two warpgroups convert a cache in fp8.
                Each further warpgroup is a `Group`, and computes 64 rows. For MLA, a follower takes half their output.
 Pipelines      work    scheduler -> all           Q       loader -> one group
-               K, V    loader -> [widener ->] all groups
+               K, V    loader -> [converter ->] all groups
 Shared memory  the rings of Q, K and V, and a kilobyte of barriers and work. The output goes from registers to memory.
 """
 
@@ -24,8 +24,8 @@ from build_kernels.device.roles import Role, run_roles
 from build_kernels.device.tma import TensorMap
 from build_kernels.device.tracing import either, loop, when
 from build_kernels.feeds.boxes import prefetch
+from build_kernels.feeds.convert import Converter
 from build_kernels.feeds.rows import Gathering
-from build_kernels.feeds.widen import Widener
 from build_kernels.hopper.buffers import Buffers, HopperArguments, LatentArguments, picks_of
 from build_kernels.hopper.follower import follow
 from build_kernels.hopper.group import Group
@@ -52,6 +52,7 @@ class Kernel:
         buffers.memory.initialise()
         ahead = partial(self._prefetch, arguments) if self.spec.kind == "decode" else None
         shape = Shape(buffers.groups, self.tile_q, self.tile_k, self.spec.biased, takes_shares=not self.spec.sparse)
+        shape = replace(shape, weight_gain=buffers.softmax.GAIN)
         feeders = [
             lambda: schedule(arguments, shape, QueueOutlet(queue), custom, ahead, picks),
             lambda: buffers.q_loader.run(queue, self._query_sources(arguments), arguments.packing),
@@ -61,7 +62,7 @@ class Kernel:
         roles = [Role.of_warps(feeders, tuning.helper_registers)]
         teams = tuning.widening_groups(self.spec)
         roles += [
-            Role(partial(self._widen, buffers.wideners[i::teams], gathering), tuning.helper_registers)
+            Role(partial(self._convert, buffers.converters[i::teams], gathering), tuning.helper_registers)
             for i in range(teams)
         ]
         if buffers.relay:
@@ -79,8 +80,8 @@ class Kernel:
         with when(arguments.gathering.is_on == 0):
             prefetch([(loader.boxes(source), loader.tile) for loader, source in loaders], arguments.cache, work)
 
-    def _widen(self, wideners: Sequence[Widener], gathering: Gathering, warp: Int32) -> None:
-        steps = [widener.stepper(self.tuning.helper_registers) for widener in wideners]
+    def _convert(self, converters: Sequence[Converter], gathering: Gathering, warp: Int32) -> None:
+        steps = [converter.stepper(self.tuning.helper_registers) for converter in converters]
 
         def run(steps: Sequence[Callable[[], None]]) -> None:
             for _, tiles in self.buffers.queue:

@@ -16,7 +16,6 @@ from build_kernels.attention.joins import Joiner
 from build_kernels.attention.results import Writer
 from build_kernels.attention.scorer import Scorer
 from build_kernels.attention.scores import Held
-from build_kernels.attention.softmax import Softmax
 from build_kernels.attention.work import Work
 from build_kernels.device.fragments import ROW_LANES, Accumulator, Fragment, Rows, thread_columns, thread_rows
 from build_kernels.device.pipeline import Cursor, Stage
@@ -47,14 +46,14 @@ class Group:
         self.weights = self.new_weights = Fragment(tile_k, buffers.types.weights)
         if self.order == OVERLAPPED:
             self.new_weights = Fragment(tile_k, buffers.types.weights)
-        self.output = Accumulator(buffers.values.tile.columns, widest=buffers.widest_product)
+        self.output = Accumulator(buffers.v_loader.tile.columns, widest=buffers.widest_product)
         self.hidden_zero = arguments.packing.heads >> 31
 
         places = [arguments.packing.place(group, row) for row in thread_rows()]
         held = Held(self.scores, len(places), thread_columns(), tile_k)
         staging = buffers.staging and buffers.staging.of_warp(group)
         self.scorer = Scorer(held, places, spec, arguments, custom, group, picks_of(arguments), staging)
-        self.softmax = Softmax(self.scores, len(places), ROW_LANES, self.take_weights)
+        self.softmax = buffers.softmax(self.scores, len(places), ROW_LANES, self.take_weights)
         writer = Writer(arguments.results, arguments.sinks, buffers.types.out, places, held.columns, 0)
         self.joiner = Joiner(writer, arguments)
 
@@ -164,7 +163,8 @@ class Group:
     def take_weights(self, rows: Rows) -> list[Float32] | None:
         """Sums in float16 take half the instructions. Their error is far below that of fp8 inputs."""
         self.new_weights.write(rows)
-        return self.new_weights.row_sums() if self.buffers.spec.dtype == FP8 else None
+        types = self.buffers.spec.dtype, self.new_weights.dtype
+        return self.new_weights.row_sums() if types == (FP8, "float16") else None
 
     def rescale(self, factors: Sequence[Value]) -> None:
         if self.order == OVERLAPPED:
@@ -184,7 +184,8 @@ class Group:
             self.leader.send_weights(self.new_weights)
 
     def start_output(self, accumulate: Value) -> None:
-        wgmma.multiply(self.output, self.weights, wgmma.Operand(self.values.next(), down=True), accumulate)
+        values = wgmma.Operand(self.values.next(), down=self.weights.dtype != FP8)
+        wgmma.multiply(self.output, self.weights, values, accumulate)
 
     def await_output(self, later: int) -> None:
         wgmma.wait(self.output, later=later)

@@ -72,7 +72,8 @@ class ForwardTuning:
         total = 1024 + self.q_stages * tile_bytes(self.tile_q, spec.head_dim, spec.dtype)
         total += self.stages * (tile_bytes(*keys, spec.kv_dtype) + tile_bytes(*values, spec.kv_dtype))
         total += self.wide_stages * tile_bytes(*keys, spec.dtype) * (spec.kv_dtype != spec.dtype)
-        total += self.wide_stages * tile_bytes(*values, "float16") * (spec.kv_dtype == FP8)
+        converted = tile_bytes(*values[::-1], FP8) if spec.kind == "fp8_weights" else tile_bytes(*values, "float16")
+        total += self.wide_stages * converted * (spec.kv_dtype == FP8)
         total += 2 * self.tile_q * self.tile_k * self.stages_bias
         return total + 128 * (self.tile_k + 4 * RELAYED_FLOATS) * spec.values_in_keys
 
@@ -91,7 +92,10 @@ class ForwardTuning:
             require_head_dims(spec)
         groups, helpers = self.tile_q // 64, 1 + self.widening_groups(spec)
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
-        step = 32 if spec.kv_dtype == FP8 and any(d % 128 for d in dims) else 16
+        is_coarse = spec.kind == "fp8_weights"
+        require(not is_coarse or spec.dtype == FP8, "fp8_weights is for float8_e4m3fn queries")
+        require(not (is_coarse and spec.general), "there is no general kernel with fp8 weights")
+        step = 32 if is_coarse or (spec.kv_dtype == FP8 and any(d % 128 for d in dims)) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
         require_listed_tiles(spec, tile_q=self.tile_q, tile_k=self.tile_k)
@@ -102,7 +106,8 @@ class ForwardTuning:
         require(1 <= self.wideners <= 2 and 0 <= self.prefetchers <= 2, "wideners is 1 or 2, and prefetchers 0 to 2")
         require(self.widening_groups(spec) < 2 or self.tile_q == 64, "two wideners need a tile_q of 64")
         require_shared_memory(self.shared_bytes(spec))
-        held = self.tile_k * (3 + (self.order == OVERLAPPED)) // 4 + self.columns(spec)[1] // 2
+        weights = self.tile_k * (1 + (self.order == OVERLAPPED)) // (8 if is_coarse else 4)
+        held = self.tile_k // 2 + weights + self.columns(spec)[1] // 2
         pool = 512 // self.warpgroups(spec) // 8 * 8 * self.warpgroups(spec) - FOLLOWER_REGISTERS * spec.values_in_keys
         budget = min((pool - self.helper_registers * helpers) // groups, 248) - 16
         require(held <= budget, f"the tiles take {held} registers in each thread, and there are {budget}")
@@ -120,6 +125,12 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
     if spec.variant or not narrow_queries:
         return replace(tuning, order=PAIRED, helper_registers=40)
     return replace(tuning, stages=3, wide_stages=3) if dim > 128 else tuning
+
+
+def fp8_weights(spec: Spec) -> ForwardTuning:
+    if max(spec.head_dim, spec.value_dim) <= 128:
+        return ForwardTuning(128, 128, OVERLAPPED, q_stages=2)
+    return ForwardTuning(128, 128, PAIRED, helper_registers=24)
 
 
 def prefill(spec: Spec) -> ForwardTuning:

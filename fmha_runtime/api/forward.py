@@ -70,6 +70,7 @@ def attention(
     q_descale: Array | float | None = None,
     k_descale: Array | float | None = None,
     v_descale: Array | float | None = None,
+    fp8_weights: bool = False,
     num_splits: int | None = None,
     batch_invariant: bool = False,
     block_counts: Array | None = None,

@@ -132,6 +132,8 @@ def attention_problem(arrays: Mapping[str, Layout], given: Mapping[str, Any], wh
             f"q has {batch} sequences and {q.shape[2]} heads; over all of them, "
             f"the tiles of {_SMALLEST_TILE} queries must be fewer than 2^30"
         )
+    if settings.get("fp8_weights") and q.dtype != FP8:
+        raise ArgumentError(f"fp8_weights was given, but q is {q.dtype}; it applies to {FP8} alone")
     if settings["causal"]:
         settings["window"] = settings["window"][0], 0
     if settings["scale"] is None:

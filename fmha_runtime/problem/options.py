@@ -152,6 +152,7 @@ OPTIONS = (
     # And these a sparse one.
     *(_input(name, passes=BOTH, parameter=None) for names in BLOCK_LISTS for name in names),
     _setting("block_size", passes=BOTH, parameter=None, schema="SymInt?", read=_block_size),
+    _flag("fp8_weights", passes=FORWARD, parameter=None),
 )
 
 

@@ -27,6 +27,9 @@ from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step, Tiles
 LEAST_WAVES = 3
 """With fewer tiles of keys than this for each SM, the query heads of a tile are shared out among several blocks."""
 
+LEAST_RUN = 8
+"""Tiles of queries below which a run of them costs more to begin and to add up than it saves."""
+
 _SHORT_ROWS = 256
 """So few query rows for a KV head take less time than adding up shares would."""
 
@@ -53,7 +56,7 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     )
 
     order = _Order.of(problem, main, card)
-    workspace = _Workspace(problem, main, prepare.tile_q, order.shares, chains=1 << order.chain_bits)
+    workspace = _Workspace(problem, main, prepare.tile_q, order.shares * order.query_cuts, chains=1 << order.chain_bits)
     arguments = _inputs(problem) | common.aux(problem, main) | workspace.arguments()
     general = General(problem, card, catalog)
     arguments |= nested("order", vars(order)) | general.arguments
@@ -65,10 +68,12 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
     for i, kernel in enumerate(passes):
         own = sparse.lists("lists", kernel, holds_keys=kernel.spec.kind in ("backward", "backward_dv"))
         own |= {"order.counter": Address("workspace", workspace.offsets["counters"] + 4 * i)}
-        steps.append(Step(kernel, _blocks(problem, kernel, card), arguments | own))
+        steps.append(Step(kernel, _blocks(problem, kernel, card, order), arguments | own))
     if main.has(_SUM_COLUMNS):
         finish = catalog.beside(main, small_spec("backward_finish", spec.arch, spec.dtype))
-        steps.append(Step(finish, workspace.slots * (main.tile_q // finish.tile_q), arguments | {"order.counter": 0}))
+        steps.append(
+            Step(finish, ceil_div(workspace.slots * main.tile_q, finish.tile_q), arguments | {"order.counter": 0})
+        )
     if workspace.shares > 1:
         steps += _folds(workspace, catalog.beside(main, small_spec("backward_fold", spec.arch, spec.dtype)))
     recipe = Recipe(tuple(steps), workspace.offsets["end"], workspace.zeroed_bytes, workspace.fills)
@@ -79,6 +84,7 @@ def backward_recipe(problem: Problem, card: Card, catalog: Catalog) -> Recipe:
 class _Order:
     section_tiles: int
     shares: int
+    query_cuts: int
     most_awaited: int = 1
     chain_bits: int = 0
 
@@ -86,10 +92,11 @@ class _Order:
     def of(cls, problem: Problem, main: Kernel, card: Card) -> _Order:
         """A section of one wave fits L2. Tiles that add to dQ in order may need more, or they wait for each other."""
         shares = _shares(problem, main, card)
+        order = cls(card.places(main), shares, _query_cuts(problem, main, card, shares))
         if not problem.settings["deterministic"]:
-            return cls(card.places(main), shares)
+            return order
         if not _gives(main, "dq"):
-            return cls(card.places(main), shares, LIMIT)
+            return replace(order, most_awaited=LIMIT)
         waves = 1 if problem.settings["window"] == (None, None) else main.tile_q // 32
         # An addition takes about as long as a step, so the blocks keep busy only with so many queues of additions.
         steps = ceil_div(problem.max_len_q, main.tile_q) * (problem.group // shares)
@@ -99,7 +106,8 @@ class _Order:
         if main.has("order.chain_bits"):
             while bits < _MOST_CHAIN_BITS and heads * 2**bits < queues and _LEAST_CHAIN * 2**bits < key_tiles:
                 bits += 1
-        return cls(least(most(waves * card.places(main), queues * key_tiles), LIMIT // 2), shares, LIMIT, bits)
+        section_tiles = least(most(waves * card.places(main), queues * key_tiles), LIMIT // 2)
+        return replace(order, section_tiles=section_tiles, most_awaited=LIMIT, chain_bits=bits)
 
 
 def _shares(problem: Problem, main: Kernel, card: Card) -> int:
@@ -112,6 +120,19 @@ def _shares(problem: Problem, main: Kernel, card: Card) -> int:
         return 1
     divisors = (shares for shares in range(1, group) if group % shares == 0)
     return next((shares for shares in divisors if shares * tiles >= LEAST_WAVES * card.places(main)), group)
+
+
+def _query_cuts(problem: Problem, main: Kernel, card: Card, shares: int) -> int:
+    """Where few keys meet many queries, as many as fill whole waves of the card."""
+    batch, rows, kv_heads, _ = problem.operands["k"].shape
+    places, tiles = card.places(main), most(batch * ceil_div(rows, main.tile_k), problem.batch) * kv_heads * shares
+    if problem.is_sparse or not main.has("order.query_cuts") or not rows or not 0 < tiles < places:
+        return 1
+    batch, rows = problem.operands["q"].shape[:2]
+    steps = batch * rows // problem.batch // main.tile_q
+    waves = least(most(tiles * steps // (places * 4 * LEAST_RUN), 1), LEAST_WAVES)
+    cuts = least(waves * places // tiles, steps // LEAST_RUN)
+    return cuts if cuts > 1 else 1
 
 
 def _folds(workspace: _Workspace, kernel: Kernel) -> Iterator[Step]:
@@ -137,12 +158,12 @@ def _tiles(problem: Problem, side: str, tile: int) -> int:
     return problem.batch * ceil_div(rows, tile)
 
 
-def _blocks(problem: Problem, kernel: Kernel, card: Card) -> int:
+def _blocks(problem: Problem, kernel: Kernel, card: Card, order: _Order) -> int:
     tiles = most(_tiles(problem, "q", kernel.tile_q), _tiles(problem, "k", kernel.tile_k))
     pieces = tiles * problem.operands["q"].shape[2]
     if pieces >= LIMIT:
         raise ArgumentError(f"the call has {pieces} tiles over all heads; the backward pass needs fewer than 2^30")
-    return most(least(pieces, card.places(kernel)), 1)
+    return most(least(pieces * order.query_cuts, card.places(kernel)), 1)
 
 
 @dataclass(frozen=True)

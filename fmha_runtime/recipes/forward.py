@@ -85,7 +85,8 @@ def _attention(problem: Problem, card: Card, catalog: Catalog, general: Argument
         sparse, listed = Sparse(problem, card, catalog), tiling("forward", longest)
         lists = sparse.lists("lists", listed.kernel) | sparse.lists("sum_lists", listed.kernel)
         return sparse.around(make(listed, general=general | lists))
-    prefill = _narrowed(tiling("forward", longest), catalog)
+    is_coarse = settings["fp8_weights"] and card.arch == "sm_90a" and not (is_custom or settings["batch_invariant"])
+    prefill = _narrowed(tiling("fp8_weights" if is_coarse else "forward", longest), catalog)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
     could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):

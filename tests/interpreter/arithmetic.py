@@ -70,6 +70,13 @@ def _widen_pairs(a):
     return np.where(np.isnan(halves), np.uint16(0x7FFF), halves.view("u2")).view("u4")
 
 
+def _permute(low, high, selector):
+    """Of the default mode, without its bit that spreads a sign."""
+    assert not np.any(selector & 0x8888)
+    source = _pair(64, low, high)
+    return sum((source >> 8 * (selector >> 4 * i & 7).astype("u8") & 0xFF) << 8 * i for i in range(4))
+
+
 def _fused_pairs(a, b, c):
     return (a.astype("f8") * b.astype("f8") + c.astype("f8")).astype(a.dtype).view("u4")
 
@@ -91,5 +98,6 @@ FUNCTIONS = {rf"{name}\.(?:pred|[bus](?:16|32|64))": function for name, function
     r"cvt\.rn\.(b?f16)x2\.f32": _narrow,
     r"cvt\.rn\.satfinite\.e4m3x2\.f32": lambda *pair: _narrow("e4m3", *np.clip(pair, -448, 448)),
     r"cvt\.rn\.f16x2\.e4m3x2": _widen_pairs,
+    r"prmt\.b32": _permute,
     r"mapa\.shared::cluster\.u32": lambda address, rank: address & (1 << RANK_SHIFT) - 1 | rank << RANK_SHIFT,
 }

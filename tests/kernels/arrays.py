@@ -146,6 +146,7 @@ def lay_out(case, sequences):
         "dropout",
         "num_splits",
         "batch_invariant",
+        "fp8_weights",
     )
     arguments = {
         "q": q,

@@ -96,6 +96,7 @@ class Case:
     """`max_seqlen_q` and `max_seqlen_k` in place of the true ones, where the lengths are on the device."""
     num_splits: int | None = None
     batch_invariant: bool = False
+    fp8_weights: bool = False
 
     packed: bool = False
     """Pack the operands even if their lengths are equal. Keys in a cache or in pages stay there."""

@@ -33,7 +33,7 @@ class Problem:
         sequences = sequences or case.sequences()
         arguments, _ = lay_out(case, sequences)
         queries, keys = (rows.places for rows in _rows(case, sequences))
-        for name in ("return_lse", "num_splits", "batch_invariant"):
+        for name in ("return_lse", "num_splits", "batch_invariant", "fp8_weights"):
             del arguments[name]
         out, lse, rng = arguments["out"], arguments["lse"], np.random.default_rng(case.seed + 1)
         arguments["dout"] = allocate(out.shape, out.dtype, case.junk, case.storage)

@@ -35,6 +35,8 @@ class Order:
     section_tiles: Int32
     shares: Int32
     """Among how many blocks the query heads of one tile of keys are shared out. Each gives a dK and a dV of its own."""
+    query_cuts: Int32
+    """Into how many runs each share's queries are cut. Each of those gives its own too."""
     most_awaited: Int32
     """How many earlier additions to dQ a block waits for: the first, or all if the sum must be reproducible."""
     chain_bits: Int32

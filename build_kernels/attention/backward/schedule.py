@@ -19,6 +19,7 @@ from build_kernels.attention.lists import Lists
 from build_kernels.attention.masks import Window, tiles_in
 from build_kernels.attention.sequences import Walk
 from build_kernels.attention.tickets import in_sections
+from build_kernels.device.arithmetic import divide, divide_up
 from build_kernels.device.memory import Record, fetch_add, load
 from build_kernels.device.outlet import Outlet
 from build_kernels.device.pipeline import Cursor
@@ -134,7 +135,7 @@ class Scheduler:
     def __init__(self, shape: Shape, order: Order, geometry: Geometry, custom: Custom) -> None:
         self._shape, self._order, self._geometry = shape, order, geometry
         self._ranged, self._lists = custom.has_ranges, custom.lists
-        self._heads = shape.kv_heads * order.shares if geometry.holds_keys else shape.heads
+        self._heads = shape.kv_heads * order.shares * order.query_cuts if geometry.holds_keys else shape.heads
 
     def fill(self, outlet: Outlet) -> Iterator[Callable[[], Work]]:
         """A loop on the GPU that puts work. The next ticket is drawn when the body is done."""
@@ -181,10 +182,11 @@ class Scheduler:
         shape, geometry, group = self._shape, self._geometry, self._shape.heads // self._shape.kv_heads
         if geometry.holds_keys:
             held, passing, heads = entry.keys, entry.queries, group // self._order.shares
-            held_head, passing_head = head // self._order.shares, head * heads
+            share, run = divide(head, self._order.query_cuts)
+            held_head, passing_head = share // self._order.shares, share * heads
         else:
             held, passing, heads = entry.queries, entry.keys, Int32(1)
-            held_head, passing_head = head, head // group
+            share, held_head, passing_head = head, head, head // group
         position = tile * geometry.held
         slot, head_slots = shape.workspace.slots(shape.batch, entry, shape.heads)
         work = Work(
@@ -204,14 +206,18 @@ class Scheduler:
             passing_head=passing_head,
             passing_row=passing.start,
             passing_batch=passing.batch,
-            slot=slot + head * heads * head_slots,
+            slot=slot + share * heads * head_slots,
             head_slots=head_slots,
             blank=shape.batch.blank(entry),
         )
         view = geometry.window(shape.window).of_any(work.diagonal, work.used, work.length, geometry.origin(work))
-        first, end = self._narrowed(work, *tiles_in(view, work.used, geometry.passing))
+        first, end = tiles_in(view, work.used, geometry.passing)
+        if geometry.holds_keys:
+            each = divide_up(ceil_div(work.length, geometry.passing), self._order.query_cuts)
+            first, end = maximum(first, run * each), minimum(end, (run + 1) * each)
+        first, end = self._narrowed(work, first, end)
         if lists := self._lists:
-            row = lists.row(entry.index, head, tile)
+            row = lists.row(entry.index, share, tile)
             listed, count = lists.between(row, first, end)
             blank = where(lists.is_bad(row), shape.batch.poison, work.blank)
             return replace(work, count=count, start=listed + count - 1, blank=blank)

@@ -1,4 +1,4 @@
-"""A warpgroup that turns tiles of fp8 into tiles of a 16-bit type, exactly, on their way to the tensor cores."""
+"""A warpgroup that passes tiles of fp8 on in a form which the tensor cores take: widened, exactly, or transposed."""
 
 from __future__ import annotations
 
@@ -9,16 +9,21 @@ from cutlass import Int32
 
 from build_kernels.device.memory import load_words, store
 from build_kernels.device.pipeline import Cursor, Ring
-from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
-from build_kernels.device.threads import WARP, WARPGROUP, sync_warp, thread_index
-from build_kernels.device.tracing import ptx
+from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
+from build_kernels.device.threads import WARP, WARPGROUP, lane_index, sync_warp, thread_index
+from build_kernels.device.tracing import Value, loop, operands, ptx, where
 from build_kernels.feeds.cache import CacheLoader
+from fmha_runtime.dtypes import FP8
 
 
-class Widener:
+class Converter:
+    """To a 16-bit `dtype` it widens. A product in fp8 cannot sum down a tile's columns, so to that it transposes."""
+
     def __init__(self, memory: SharedMemory, source: CacheLoader, dtype: str, stages: int, readers: int) -> None:
-        self._source = source
-        self.tile = replace(source.tile, dtype=dtype)
+        self._source, self._convert = source, _transpose_tile if dtype == FP8 else _widen_tile
+        self.tile = (
+            Tile(source.tile.columns, source.tile.rows, FP8) if dtype == FP8 else replace(source.tile, dtype=dtype)
+        )
         self.ring = Ring(memory, stages, self.tile.bytes, readers=readers, writers=WARPGROUP // WARP)
 
     def stepper(self, registers: int) -> Callable[[], None]:
@@ -26,14 +31,43 @@ class Widener:
         reader, writer = Cursor(self._source.ring), Cursor(self.ring)
 
         def step() -> None:
-            narrow, wide = reader.next_full(), writer.next_free()
-            _widen_tile(self._source.tile.at(narrow.address), self.tile.at(wide.address), 4 if registers >= 40 else 2)
+            old, new = reader.next_full(), writer.next_free()
+            self._convert(self._source.tile.at(old.address), self.tile.at(new.address), 4 if registers >= 40 else 2)
             publish_to_async_units()
             sync_warp()
-            wide.full.arrive()
-            narrow.free.arrive()
+            new.full.arrive()
+            old.free.arrive()
 
         return step
+
+
+def _transpose_tile(values: Tile, turned: Tile, batch: int) -> None:
+    """A warp moves 32 keys by 16 columns at a time. Each 16 keys come out in the order of `Fragment.write`.
+
+    A lane reads pairs of columns, and sorts their bytes into two rows. Half the lanes take the odd column first, so
+    that the rows of one store lie in different banks.
+    """
+    lane, warp = lane_index(), thread_index() >> 5 & 3
+    first_bytes = where(lane < 16, 0x6420, 0x7531)
+    row = 16 * warp + 2 * (lane & 7) + ((lane >> 2 ^ lane >> 3) & 1)
+    sources, targets = values.chunk(lane, warp), turned.chunk(row, lane >> 4)
+    read = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {operands(0, 4)}, [$4];"
+
+    def address(tile: Tile, first: Int32, row: Value, column: Value) -> Int32:
+        return (first ^ (column & LINE - 1)) + (row * LINE + (column >> 7) * tile.panel_bytes)
+
+    columns = range(0, values.columns, 64)
+    for key in loop(0, values.rows, WARP):
+        for i in range(0, len(columns), batch):
+            loaded = {c: ptx(read, address(values, sources, key, c), out=[Int32] * 4) for c in columns[i : i + batch]}
+            for column, words in loaded.items():
+                rows = [
+                    ptx("prmt.b32 $0, $1, $2, $3;", *words[half : half + 2], picked, out=Int32, pure=True)
+                    for half in (0, 2)
+                    for picked in (first_bytes, first_bytes ^ 0x1111)
+                ]
+                target = address(turned, targets, column, key)
+                ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", target, *rows)
 
 
 def _widen_tile(narrow: Tile, wide: Tile, batch: int) -> None:
