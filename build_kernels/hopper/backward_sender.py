@@ -17,33 +17,36 @@ from build_kernels.device.tracing import Variable, minimum, ptx, when, where
 from build_kernels.hopper.backward_sums import PART_BYTES, PARTS
 
 
+UNSIGNED = 8
+"""The most copies that wait for one fence."""
+
+
 class Sender:
-    """Each trip to L2 takes a good part of a step, so one step's ledger is read while the last is being signed."""
+    """A fence takes a good part of a step. So a copy is signed in the ledger at once only if another waits for it."""
 
     def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, custom: Custom) -> None:
         self._arguments, self._geometry, self._part, self._custom = arguments, geometry, part, custom
         self._cursor, self._leads = Cursor(ring, part), lane_index() == 0
-        self._unsigned = Variable(Int64(0))
-        """The count that the copy in flight has yet to raise."""
+        self._unsigned, self._is_due = Variable(Int64(0)), Variable(False)
+        """In each of the first lanes, the count that a copy has yet to raise."""
 
     def run(self, queue: Queue) -> None:
         for work in each_work(queue):
             for step in work().steps(self._geometry.passing, self._custom.lists):
                 self._send(work(), step)
-            self._await_copy()
-            self._sign()
+            with when(work().count > 0):
+                self._settle()
 
     def _send(self, work: Work, step: Step) -> None:
-        shape = self._arguments.shape
+        shape, most_awaited = self._arguments.shape, self._arguments.order.most_awaited
         slot, earlier = turn(self._arguments, self._geometry, work, step, self._custom)
-        count = shape.workspace.ledger(slot) + Int64(4 * self._part)
-        awaited = minimum(earlier, self._arguments.order.most_awaited)
-        self._await_copy()
-        seen = ptx("ld.relaxed.gpu.global.b32 $0, [$1];", count, out=Int32)
-        self._sign()
+        count, awaited = shape.workspace.ledger(slot) + Int64(4 * self._part), minimum(earlier, most_awaited)
+        seen = ptx("ld.acquire.gpu.global.b32 $0, [$1];", count, out=Int32)  # while the last copy is under way
+        with when(step.index > 0):
+            self._settle()
         with when(uniform(seen) < awaited):
             wait_for(count, awaited, nap=32)
-            ptx("fence.proxy.async.global;")
+        ptx("fence.proxy.async.global;")
         ends = element(shape.workspace.sums, PARTS * slot + self._part, PART_BYTES), self._cursor.next_full().address
         publish_to_async_units()
         copy = f"bulk.global.shared::cta.bulk_group{{}} [$0], [$1], {PART_BYTES};"
@@ -53,19 +56,25 @@ class Sender:
             ptx("cp.async." + copy.format(""), *ends, only_if=self._leads & (earlier == 0))
             ptx("cp.reduce.async." + copy.format(".add.f32"), *ends, only_if=self._leads & (earlier > 0))
         ptx("cp.async.bulk.commit_group;")
-        self._unsigned.value = where(earlier >= 0, count, 0)
-        self._cursor.latest.free.arrive(only_if=earlier < 0)
+        place = step.index & (UNSIGNED - 1)
+        self._unsigned.value = where((lane_index() == place) & (earlier >= 0), count, self._unsigned.value)
+        is_awaited = (most_awaited > 1) | ((earlier == 0) & (place & 1 == 0))
+        self._is_due.value = is_awaited | (place == UNSIGNED - 1) | step.is_last
 
-    def _await_copy(self) -> None:
-        ptx("cp.async.bulk.wait_group 0;")
+    def _settle(self) -> None:
+        """Follows each copy."""
+        ptx("cp.async.bulk.wait_group.read 0;")
         sync_warp()
-        self._cursor.latest.free.arrive(only_if=self._unsigned.value != 0)
+        self._cursor.latest.free.arrive()
+        with when(self._is_due.value):
+            self._sign()
 
     def _sign(self) -> None:
-        """The fence releases the copy, which is not in L2 just because it is complete, and acquires what was `seen`."""
+        """The fence releases the copies, which are not in L2 just because they are complete."""
+        ptx("cp.async.bulk.wait_group 0;")
         ptx("fence.proxy.async.global;")
+        sync_warp()
         ptx("fence.acq_rel.gpu;")
-        ptx("fence.proxy.async.global;")
         count = self._unsigned.value
-        ptx("red.relaxed.gpu.global.add.s32 [$0], 1;", count, only_if=self._leads & (count != 0))
+        ptx("red.relaxed.gpu.global.add.s32 [$0], 1;", count, only_if=count != 0)
         self._unsigned.value = 0

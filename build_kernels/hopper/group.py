@@ -33,7 +33,7 @@ class Group:
     def __init__(self, buffers: Buffers, arguments: HopperArguments, custom: Custom, group: Int32) -> None:
         spec, tile_k, is_gathered = buffers.spec, buffers.tuning.tile_k, arguments.gathering.is_on != 0
         self.buffers, self.order = buffers, buffers.tuning.order
-        self.turns = Turns(group, buffers.groups if self.order == PAIRED else 1)
+        self.turns = Turns(group, 1 if self.order == OVERLAPPED else buffers.groups)
         self.queue, self.tiles = Cursor(buffers.queue.ring), Variable(0)
         self.q_ring = Cursor(buffers.q_loader.ring, group)
         self.keys, self.values = Reader(buffers.keys, is_gathered), Reader(buffers.values, is_gathered)

@@ -34,7 +34,7 @@ PAIRED = "paired"
 OVERLAPPED = "overlapped"
 """Q K, then P V, under which the softmax runs. It needs registers for a second tile of weights."""
 EAGER = "eager"
-"""P V is finished and its stage freed before the wait for the next keys, which may need that very stage."""
+"""As `PAIRED`, but P V ends before Q K starts. The next keys may need its stage, or the scores its registers."""
 ORDERS = (PAIRED, OVERLAPPED, EAGER)
 
 
@@ -128,9 +128,7 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
 
 
 def fp8_weights(spec: Spec) -> ForwardTuning:
-    if max(spec.head_dim, spec.value_dim) <= 128:
-        return ForwardTuning(128, 128, OVERLAPPED, q_stages=2)
-    return ForwardTuning(128, 128, PAIRED, helper_registers=24)
+    return ForwardTuning(128, 128, EAGER, helper_registers=24)
 
 
 def prefill(spec: Spec) -> ForwardTuning:
