@@ -49,24 +49,28 @@ def _untuned(module: str, *families: str) -> Kind:
     return Kind(dict.fromkeys(families or ("ampere", "hopper", "blackwell"), source))
 
 
-def _narrow(spec: Spec) -> hopper.ForwardTuning:
-    """CLIP's 77 keys fit in one such tile, and a window of 128 in two."""
-    return replace(hopper.prefill(spec), tile_k=80)
+def _twin(default: Callable[[Spec], Any]) -> Kind:
+    """Another tuning of Hopper's `forward`, which takes the calls that suit it better."""
+    return Kind({"hopper": Source("build_kernels.hopper.forward", default)}, takes_variants=True)
 
 
 _PASS = Source("build_kernels.hopper.backward", backward.default)
+_AMPERE_PASS = Source("build_kernels.ampere.backward", ampere_backward.default, companions=ampere_backward.companions)
 
 KINDS = {
     "forward": Kind(
         {
             "ampere": Source("build_kernels.ampere.forward", ampere.prefill),
-            "hopper": Source("build_kernels.hopper.forward", hopper.prefill),
+            "hopper": Source("build_kernels.hopper.forward", hopper.prefill, hopper.FRUGAL_PREFILL),
             "blackwell": Source("build_kernels.blackwell.forward", blackwell.default),
         },
         takes_variants=True,
     ),
-    "narrow": Kind({"hopper": Source("build_kernels.hopper.forward", _narrow)}, takes_variants=True),
-    "fp8_weights": Kind({"hopper": Source("build_kernels.hopper.forward", hopper.fp8_weights)}, takes_variants=True),
+    "narrow": _twin(hopper.narrow),
+    "low": _twin(hopper.low),
+    "small": _twin(hopper.small),
+    "fp8_weights": _twin(hopper.fp8_weights),
+    "tiny": Kind({"ampere": Source("build_kernels.ampere.forward", ampere.tiny)}, takes_variants=True),
     "decode": Kind(
         {
             "ampere": Source("build_kernels.ampere.forward", ampere.decode),
@@ -76,13 +80,12 @@ KINDS = {
     ),
     "backward": Kind(
         {
-            "ampere": Source(
-                "build_kernels.ampere.backward", ampere_backward.default, companions=ampere_backward.companions
-            ),
+            "ampere": _AMPERE_PASS,
             "hopper": replace(_PASS, companions=backward.companions),
         },
         takes_variants=True,
     ),
+    "backward_tiny": Kind({"ampere": replace(_AMPERE_PASS, default=ampere_backward.tiny)}, takes_variants=True),
     "backward_dq": Kind({"hopper": _PASS}, takes_variants=True),
     "backward_dv": Kind({"hopper": _PASS}, takes_variants=True),
     "backward_norm": Kind(
@@ -106,9 +109,10 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     """The tuning of a kernel, a frozen dataclass. Raises ValueError if the kernel cannot be built."""
     require(spec.kind in KINDS, f"there is no kind {spec.kind!r}")
     require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
-    require(not spec.variant or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel takes no variant")
-    require(not spec.general or KINDS[spec.kind].takes_variants, f"a {spec.kind} kernel is never general")
-    is_listed = KINDS[spec.kind].takes_variants and spec.kind not in ("decode", "narrow", "fp8_weights")
+    may_be_custom = KINDS[spec.kind].takes_variants and spec.kind not in ("fp8_weights", "tiny", "backward_tiny")
+    require(not spec.variant or may_be_custom, f"a {spec.kind} kernel takes no variant")
+    require(not spec.general or may_be_custom, f"a {spec.kind} kernel is never general")
+    is_listed = may_be_custom and spec.kind not in ("decode", "narrow", "low", "small")
     require(not spec.sparse or is_listed, f"a {spec.kind} kernel is never sparse")
     require(spec.biased or not spec.general, "a general kernel is biased too")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
@@ -117,6 +121,7 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     try:
         tuning.check(spec)
     except ValueError:
-        tuning = replace(tuning, **{**source.frugal, **overrides})
+        less = {knob: min(value, getattr(tuning, knob)) for knob, value in source.frugal.items()}
+        tuning = replace(tuning, **{**less, **overrides})
         tuning.check(spec)
     return tuning

@@ -27,14 +27,18 @@ class BackwardTuning:
     tile: int
     """Queries in one step."""
     warps: int
-    blocks: int
-    """That an SM has registers for."""
     stages: int = 1
     """Of Q and dO."""
     rows: int = 32
     span: int = 32
     """The keys and the queries whose scores a warp makes at a time."""
     stages_bias: bool = False
+    sm_warps: int = 8
+    """That an SM has registers for."""
+
+    @property
+    def blocks(self) -> int:
+        return self.sm_warps // max(self.warps, 1)
 
     def shared_bytes(self, spec: Spec) -> int:
         tiles = tile_bytes(2 * (self.held + self.stages * self.tile), width(spec), spec.dtype)
@@ -60,15 +64,19 @@ class BackwardTuning:
 def default(spec: Spec) -> BackwardTuning:
     """Two small blocks beat one large one, and an A100 has room for two. At head dim 256 they would be too small."""
     if width(spec) <= 128:
-        tuning = BackwardTuning(8192 // width(spec), 64, 4, 2)
+        tuning = BackwardTuning(8192 // width(spec), 64, 4)
     elif TARGETS[spec.arch].shared_bytes >= TARGETS["sm_80"].shared_bytes:
-        tuning = BackwardTuning(64, 64, 8, 1, span=16)
+        tuning = BackwardTuning(64, 64, 8, span=16)
     else:
-        tuning = BackwardTuning(32, 32, 4, 2, rows=16, span=16)
+        tuning = BackwardTuning(32, 32, 4, rows=16, span=16)
     if not (spec.variant or spec.general):
         return tuning
     held = min(tuning.held, 16 * tuning.warps)
     return replace(tuning, held=held, rows=16, span=32, stages_bias=spec.general)
+
+
+def tiny(spec: Spec) -> BackwardTuning:
+    return BackwardTuning(16, 16, 2, rows=16, span=16, sm_warps=16 if width(spec) == 64 else 12)
 
 
 @dataclass(frozen=True)

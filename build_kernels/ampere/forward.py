@@ -2,7 +2,7 @@
 
 Warps          All schedule, copy and compute. In prefill each has a group of 16 or 32 rows. In decode they share 16
                rows, and each takes a part of every tile's keys. An SM holds several blocks, so that one's softmax and
-               waits fall under another's products.
+               waits fall under another's products. For tiny sequences a block is one warp.
 Shared memory  Q, the rings of K and V, and a kilobyte for the work and its rows' places.
 """
 

@@ -96,3 +96,8 @@ def decode(spec: Spec) -> ForwardTuning:
     if dim <= 128:
         return ForwardTuning(16, 128 if dim <= 64 else 64, 2, stages=2, holds_queries=True)
     return ForwardTuning(16, 64, 2)
+
+
+def tiny(spec: Spec) -> ForwardTuning:
+    """Each warp is a block, with a head of a sequence to itself."""
+    return ForwardTuning(16, 16, 20 if max(spec.head_dim, spec.value_dim) <= 64 else 12, warps=1)

@@ -158,8 +158,11 @@ class Softmax:
 
 
 class CoarseSoftmax(Softmax):
-    """For weights in fp8, which has little range and few bits. Each tile's own maximum is the reference, so that its
-    largest weight is exact, and a tile far below an earlier one is not flushed to zero."""
+    """For weights in fp8, which has little range and few bits.
+
+    Each tile's own maximum is the reference. So its largest weight is exact, and a tile far below an earlier one is
+    not flushed to zero. That costs a rescale at every step.
+    """
 
     GAIN = 256.0
     DEPTH = 32.0

@@ -16,19 +16,22 @@ from build_kernels.device.threads import lane_index, sync_warp, uniform
 from build_kernels.device.tracing import Variable, minimum, ptx, when, where
 from build_kernels.hopper.backward_sums import PART_BYTES, PARTS
 
-
 UNSIGNED = 8
 """The most copies that wait for one fence."""
 
 
 class Sender:
-    """A fence takes a good part of a step. So a copy is signed in the ledger at once only if another waits for it."""
+    """A fence takes a good part of a step. So copies are signed in the ledger several at a time.
+
+    Those that other blocks wait for are signed sooner: the first to each sum in pairs, and reproducible ones at once.
+    """
 
     def __init__(self, arguments: PassArguments, geometry: Geometry, ring: Ring, part: Int32, custom: Custom) -> None:
         self._arguments, self._geometry, self._part, self._custom = arguments, geometry, part, custom
         self._cursor, self._leads = Cursor(ring, part), lane_index() == 0
-        self._unsigned, self._is_due = Variable(Int64(0)), Variable(False)
+        self._unsigned = Variable(Int64(0))
         """In each of the first lanes, the count that a copy has yet to raise."""
+        self._is_due = Variable(False)
 
     def run(self, queue: Queue) -> None:
         for work in each_work(queue):

@@ -22,6 +22,7 @@ IN_FLIGHT_BYTES = 96 << 10
 """Of the cache, for each SM in decode. More makes memory less efficient, and less leaves it waiting for small pages."""
 
 FRUGAL = {"stages": 2, "helper_registers": 40, "wideners": 1}
+FRUGAL_PREFILL = {"tile_q": 128, "q_stages": 1}
 
 LEADER_COLUMNS = 256
 """Of MLA's output. A follower takes the rest."""
@@ -47,7 +48,7 @@ class ForwardTuning:
     """Of K, and of V."""
     q_stages: int = 1
     wide_stages: int = 2
-    """Of each widened copy of an fp8 cache."""
+    """Of each converted copy of an fp8 cache."""
     helper_registers: int = 40
     wideners: int = 1
     """Warpgroups that widen an fp8 cache. Of two, one takes K and the other V."""
@@ -94,7 +95,6 @@ class ForwardTuning:
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
         is_coarse = spec.kind == "fp8_weights"
         require(not is_coarse or spec.dtype == FP8, "fp8_weights is for float8_e4m3fn queries")
-        require(not (is_coarse and spec.general), "there is no general kernel with fp8 weights")
         step = 32 if is_coarse or (spec.kv_dtype == FP8 and any(d % 128 for d in dims)) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
@@ -128,7 +128,25 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
 
 
 def fp8_weights(spec: Spec) -> ForwardTuning:
+    """The registers hold a tile of scores or one of weights beside an output of 256 columns, but not both."""
     return ForwardTuning(128, 128, EAGER, helper_registers=24)
+
+
+def narrow(spec: Spec) -> ForwardTuning:
+    """CLIP's 77 keys fit in one such tile, and a window of 128 in two."""
+    return replace(prefill(spec), tile_k=80)
+
+
+def low(spec: Spec) -> ForwardTuning:
+    """For 128 tokens, as in BERT, which would leave a third warpgroup idle."""
+    if max(spec.head_dim, spec.value_dim) <= 64 and spec.kv_dtype != FP8:
+        return replace(prefill(spec), tile_q=128, stages=4, helper_registers=56)
+    return prefill(replace(spec, head_dim=max(spec.head_dim, 128)))
+
+
+def small(spec: Spec) -> ForwardTuning:
+    """ViT's 197 tokens fit in two by two such tiles."""
+    return replace(low(spec), tile_k=112)
 
 
 def prefill(spec: Spec) -> ForwardTuning:
@@ -147,13 +165,16 @@ def _unstaged(spec: Spec) -> ForwardTuning:
         return ForwardTuning(128, 32, PAIRED, helper_registers=56)
     if spec.variant or spec.general:  # leaves registers for their own work
         return ForwardTuning(128, 128 if dim <= 128 else 64, PAIRED, q_stages=1 + (dim <= 128), helper_registers=56)
-    if (
-        dim <= 64 and not spec.sparse
-    ):  # exponentials take as long as products, and a third warpgroup keeps both units busy
+    # With narrow heads, exponentials take about as long as products, and a third warpgroup keeps both units busy.
+    if dim <= 64 and not spec.sparse:
         return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
+    if dim <= 96 and not (spec.sparse or spec.biased):
+        return ForwardTuning(192, 112 if dim <= 80 else 96, PAIRED, q_stages=2, helper_registers=32)
     if spec.value_dim <= 128 and spec.head_dim <= 192:
         roomy = dim <= 128 and not spec.biased
         return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=56 if roomy else 40)
+    if dim <= 160 and not spec.biased:
+        return ForwardTuning(128, 64, OVERLAPPED, q_stages=2)
     return ForwardTuning(128, 64 if spec.sparse else 80, PAIRED)
 
 

@@ -113,11 +113,15 @@ class Torch(Kind):
         return stream
 
     def allocator(self, dtype: str, device: int) -> Allocator:
-        element, place = getattr(self.torch, dtype), self.torch.device("cuda", device)
-        empty = self.torch.empty_strided  # it has one signature, and so takes half as long as `empty`
+        torch, element = self.torch, getattr(self.torch, dtype)
+        place, current_device = torch.device("cuda", device), torch._C._cuda_getDevice
+        empty_here = torch._C._dynamo.guards._empty_strided_cuda  # Inductor's, which spares the dispatcher
 
         def allocate(shape: tuple[int, ...], strides: tuple[int, ...], like: Any, stream: int) -> tuple[Any, int]:
-            tensor = empty(shape, strides, dtype=element, device=place)
+            if current_device() == device:
+                tensor = empty_here(shape, strides, element)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=element, device=place)
             return tensor, tensor.data_ptr()
 
         return allocate

@@ -12,13 +12,15 @@ from fmha_runtime.api.forward import attention
 from fmha_runtime.api.merge import merge_states
 from fmha_runtime.arrays.device_array import DeviceArray
 from fmha_runtime.commands.reference import Floats, Precision, Reference, allowed_error, round_to
+from fmha_runtime.gpu import driver
 from fmha_runtime.gpu.transfers import numpy_dtype
 from fmha_runtime.packs.convention import LEAST_BLOCK
 from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.problem.sizes import ceil_div
+from fmha_runtime.recipes.kernels import SMALLER_TILES, TINY_HEADS, TINY_TOKENS
 
 KINDS = {"forward": 203, "narrow": 70, "decode": 1, "combine": 1, "merge": 1, "bounds": 1, "backward": 203}
-KINDS |= {"mask": 70, "bias": 70}
+KINDS |= {"low": 60, "small": 50, "fp8_weights": 203, "tiny": 20, "backward_tiny": 20, "mask": 70, "bias": 70}
 """Each with a count of queries that makes the planner choose it. A backward kernel's companions run along with it."""
 
 _KEYS, _HEADS, _KV_HEADS, _PAGE = 331, 2, 1, 16
@@ -32,8 +34,8 @@ def measure(kernel: Kernel) -> Verdict:
     spec = kernel.spec
     if spec.variant:
         return _variant(kernel)
-    inputs = _Inputs.random(spec, kernel.tile_k - 1 if spec.kind == "narrow" else _KEYS)
-    return _backward(inputs) if spec.kind == "backward" else _forward(inputs)
+    keys = kernel.tile_k - 1 if spec.kind in SMALLER_TILES else TINY_TOKENS - 1 if "tiny" in spec.kind else _KEYS
+    return (_backward if spec.kind.startswith("backward") else _forward)(_Inputs.random(spec, keys))
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,10 @@ class _Inputs:
         indices = np.array([[0, 1], [2, 0]], np.int32) % ceil_div(len(self.k), LEAST_BLOCK)
         return {"block_counts": np.array([2, 2], np.int32), "block_indices": indices} if self.spec.sparse else {}
 
+    def batch(self, array: Floats) -> Floats:
+        """Of the one sequence, or of as many copies as make the planner choose a tiny kernel."""
+        return np.repeat(array[None], TINY_HEADS * driver.device().card.sms if "tiny" in self.spec.kind else 1, 0)
+
     def upload_options(self) -> dict[str, Any]:
         return self.options | {
             name: DeviceArray.from_numpy(array) for name, array in (self.by_score | self.blocks).items()
@@ -95,11 +101,13 @@ def _forward(inputs: _Inputs) -> Verdict:
     """On contiguous keys; and, if it takes those, with packed queries on pages in reverse order."""
     spec, (q, k, v) = inputs.spec, (inputs.q, inputs.k, inputs.v)
     options = inputs.upload_options()
-    options.update(num_splits=3 if spec.kind == "combine" else None, return_lse=True)
+    options.update(
+        num_splits=3 if spec.kind == "combine" else None, fp8_weights=spec.kind == "fp8_weights", return_lse=True
+    )
     pages = [np.pad(x, ((0, -len(x) % _PAGE), (0, 0), (0, 0))).reshape(-1, _PAGE, *x.shape[1:])[::-1] for x in (k, v)]
     paging = {"page_table": np.arange(len(pages[0]))[None, ::-1], "seqlens_k": [len(k)], "cu_seqlens_q": [0, len(q)]}
     paged: dict[str, Any] = options | {name: _upload(x, "int32") for name, x in paging.items()}
-    results = [attention(*inputs.upload(q[None], k[None], v[None]), **options)]
+    results = [attention(*inputs.upload(*map(inputs.batch, (q, k, v))), **options)]
     if not (inputs.by_score or spec.sparse):
         results.append(attention(*inputs.upload(q, pages[0], pages[1]), **paged))
     if spec.kind == "merge":  # a result merged with itself is the same
@@ -114,8 +122,9 @@ def _backward(inputs: _Inputs) -> Verdict:
     """Of the gradient that is nearest its limit."""
     dtype, operands, reference = inputs.spec.dtype, (inputs.q, inputs.k, inputs.v), inputs.reference
     out, lse = reference.attend(*operands)
-    dout, q, k, v, out_array = (_upload(x[None], dtype) for x in (inputs.dout, *operands, out))
-    found = attention_backward(dout, q, k, v, out_array, _upload(lse[None], "float32"), **inputs.upload_options())
+    dout, q, k, v, out_array = (_upload(inputs.batch(x), dtype) for x in (inputs.dout, *operands, out))
+    lse_array = _upload(inputs.batch(lse), "float32")
+    found = attention_backward(dout, q, k, v, out_array, lse_array, **inputs.upload_options())
     exact, plain = (reference.gradients(inputs.dout, *operands, dtype=each) for each in ("float64", dtype))
     verdicts = [
         (float(np.abs(_download(got) - right).max()), allowed_error(right, rough, dtype, times=3))

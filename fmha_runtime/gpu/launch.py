@@ -10,11 +10,14 @@ from fmha_runtime.errors import ArgumentError
 from fmha_runtime.gpu import driver
 from fmha_runtime.gpu.parameters import Block, Blueprint
 from fmha_runtime.problem.layout import Layout
-from fmha_runtime.problem.options import AUX, BY_SCORE
+from fmha_runtime.problem.options import AUX, BLOCK_LISTS, BY_SCORE
 from fmha_runtime.problem.sizes import Trace, round_up
 from fmha_runtime.recipes.steps import Address, Fill, Job
 
 WORKSPACE = "workspace"
+
+_READ_BY_ITEM = frozenset(AUX).union(BY_SCORE, *BLOCK_LISTS)
+"""Other operands with four axes are read in rows."""
 
 
 class Launcher:
@@ -54,11 +57,7 @@ class Launcher:
         layout = operands[name]
         if name in self._numbers or layout.is_empty:
             return 0
-        return (
-            16
-            if len(layout.shape) >= 4 and layout.dtype != "int32" and name not in (*AUX, *BY_SCORE)
-            else ITEM_BYTES[layout.dtype]
-        )
+        return 16 if len(layout.shape) >= 4 and name not in _READ_BY_ITEM else ITEM_BYTES[layout.dtype]
 
     def _locate(self, address: Address) -> tuple[int | None, int]:
         name, offset = address.operand, address.offset

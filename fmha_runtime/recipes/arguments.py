@@ -39,13 +39,16 @@ def vectors(operands: Mapping[str, Layout], name: str) -> Arguments:
     return _strided(operands, name, {"batch": 0, "row": 1, "head": 2})
 
 
+def row_source(operands: Mapping[str, Layout], name: str) -> Arguments:
+    """Such an array, whose rows are copied without a tensor map."""
+    layout = operands.get(name)
+    row_bytes = layout.shape[3] * ITEM_BYTES[layout.dtype] if layout else 0
+    return nested("array", vectors(operands, name)) | {"row_bytes": row_bytes}
+
+
 def row_sources(operands: Mapping[str, Layout], *names: str) -> Arguments:
     """For a kernel that has no tensor maps."""
-    arguments: Arguments = {}
-    for name in names:
-        arguments |= nested(f"{name}_rows.array", vectors(operands, name))
-        arguments[f"{name}_rows.row_bytes"] = operands[name].shape[3] * ITEM_BYTES[operands[name].dtype]
-    return arguments
+    return {key: value for name in names for key, value in nested(f"{name}_rows", row_source(operands, name)).items()}
 
 
 def numbers(operands: Mapping[str, Layout], name: str) -> Arguments:

@@ -30,6 +30,9 @@ GOOD_PIECE, MOST_ROUNDS = 16, 4
 STRETCH_KEYS = 2048
 """Batch-invariant calls cut keys about this far apart. Each cut costs a prefill about as much as one tile of keys."""
 
+COARSE_KEYS = 16384
+"""A product in fp8 sums with about 14 bits, and drifts. So its keys are cut this far apart, and joined in float32."""
+
 MOST_STRETCHES = 4096
 """That one launch gives to different blocks."""
 
@@ -46,7 +49,7 @@ class Dealing:
     """Tickets are drawn from a counter."""
     section_tiles: int = 1
     stretch_tiles: int = 0
-    """Keys are cut at multiples of so many tiles, if the call is batch-invariant."""
+    """Keys are cut at multiples of so many tiles, if the call is batch-invariant or would drift."""
     carries: bool = False
     """A block may have to carry results from one stretch to the next."""
 
@@ -64,17 +67,18 @@ class Dealing:
         section_tiles = _section_tiles(tiling, sms, card.l2_bytes) if is_slanted else 1
         can_count = kernel.cluster == 1
         is_uneven = is_slanted or problem.has("cu_seqlens_q", "seqlens_q") or has_key_lengths(problem)
-        if problem.settings["batch_invariant"] and kernel.has(STRETCHES):
+        drifts = kernel.spec.kind == "fp8_weights" and problem.most_seen_keys > COARSE_KEYS
+        if drifts or (problem.settings["batch_invariant"] and kernel.has(STRETCHES)):
             counts = can_count and is_uneven and tiling.units > 2 * sms
             uncut = cls(least(sms, tiling.most_units), counts=counts, section_tiles=section_tiles)
-            return uncut._in_stretches(tiling, sms)
+            return uncut._in_stretches(tiling, sms, COARSE_KEYS if drifts else STRETCH_KEYS)
         if not (problem.settings["num_splits"] or problem.settings["batch_invariant"]) and _could_be_lopsided(
             tiling, sms
         ):
             if kernel.has("order.partial_tiles") and (tiling.query_tiles > 1 or not kernel.has("order.team")):
                 room = least(_most_pieces(sms), tiling.most_units * ceil_div(tiling.key_tiles, LEAST_SHARE))
                 return cls(least(sms, room), partial_tiles=room, counts=can_count, section_tiles=section_tiles)
-            has_few_rows = kernel.spec.kind == "decode" and kernel.group_rows > 0  # so that a decode has several tiles
+            has_few_rows = kernel.spec.kind == "decode" and not kernel.has("q")  # so that a decode has several tiles
             if tiling.query_tiles == 1 or has_few_rows or _leaves_half_idle(tiling, sms):
                 team = _team(tiling.slabs, sms)
                 return cls(sms // team * team, team=team)
@@ -84,11 +88,11 @@ class Dealing:
         counts = can_count and is_uneven and tiling.units * splits > 2 * sms
         return cls(least(sms, tiling.most_units * splits), splits=splits, counts=counts, section_tiles=section_tiles)
 
-    def _in_stretches(self, tiling: Tiling, sms: int) -> Dealing:
+    def _in_stretches(self, tiling: Tiling, sms: int, keys: int) -> Dealing:
         problem, kernel = tiling.problem, tiling.kernel
         if kernel.spec.arch == "sm_100f":  # it joins no stretches, so one has all the keys
             return replace(self, stretch_tiles=LIMIT)
-        stretch_tiles = STRETCH_KEYS // kernel.tile_k
+        stretch_tiles = keys // kernel.tile_k
         carries = problem.most_seen_keys > stretch_tiles * kernel.tile_k
         carried = replace(self, stretch_tiles=stretch_tiles, carries=carries)
         if problem.settings["num_splits"] == 1 or tiling.key_tiles <= stretch_tiles:

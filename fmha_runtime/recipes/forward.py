@@ -23,7 +23,7 @@ from fmha_runtime.recipes.dealing import (
 )
 from fmha_runtime.recipes.general import General
 from fmha_runtime.recipes.inputs import inputs
-from fmha_runtime.recipes.kernels import attention_kernel, small_spec
+from fmha_runtime.recipes.kernels import SMALLER_TILES, attention_kernel, small_spec
 from fmha_runtime.recipes.sparse import Sparse
 from fmha_runtime.recipes.steps import Address, Fill, Recipe, Step
 from fmha_runtime.recipes.tiling import Tiling
@@ -85,8 +85,7 @@ def _attention(problem: Problem, card: Card, catalog: Catalog, general: Argument
         sparse, listed = Sparse(problem, card, catalog), tiling("forward", longest)
         lists = sparse.lists("lists", listed.kernel) | sparse.lists("sum_lists", listed.kernel)
         return sparse.around(make(listed, general=general | lists))
-    is_coarse = settings["fp8_weights"] and card.arch == "sm_90a" and not (is_custom or settings["batch_invariant"])
-    prefill = _narrowed(tiling("fp8_weights" if is_coarse else "forward", longest), catalog)
+    prefill = _smallest(tiling("forward", longest), catalog)
     could_mix = problem.has("cu_seqlens_q") and problem.batch > 1 and not is_self_attention(problem)
     could_mix = could_mix and problem.operands["q"].shape[1] != problem.batch * longest  # or all are as long
     if not (could_mix and decodes and prefill.query_tiles > 1 and settings["num_splits"] is None):
@@ -97,13 +96,13 @@ def _attention(problem: Problem, card: Card, catalog: Catalog, general: Argument
     return Recipe(long.steps + brief.steps, most(long.workspace_bytes, brief.workspace_bytes), long.zeroed_bytes)
 
 
-def _narrowed(wide: Tiling, catalog: Catalog) -> Tiling:
-    """With narrower tiles of keys, if it takes no more of them."""
-    kernel = catalog.twin(wide.kernel, "narrow")
-    if kernel is None or wide.problem.settings["batch_invariant"]:
-        return wide
-    narrow = Tiling.best(wide.problem, kernel, wide.shortest, wide.longest)
-    return narrow if narrow.key_tiles <= wide.key_tiles else wide
+def _smallest(whole: Tiling, catalog: Catalog) -> Tiling:
+    """With the smallest tiles of which it takes no more."""
+    if whole.problem.settings["batch_invariant"] or whole.kernel.spec.kind != "forward":
+        return whole
+    twins = filter(None, (catalog.twin(whole.kernel, kind=kind) for kind in SMALLER_TILES))
+    tilings = (replace(whole, kernel=twin) for twin in sorted(twins, key=lambda twin: twin.tile_q * twin.tile_k))
+    return next((x for x in tilings if x.query_tiles <= whole.query_tiles and x.key_tiles <= whole.key_tiles), whole)
 
 
 def _recipe(

@@ -47,9 +47,8 @@ class General:
     def around(self, recipe: Recipe) -> Recipe:
         if not (self._bytes or self._fills):
             return recipe
-        start, steps = round_up(recipe.workspace_bytes, 128), (*self._before, *recipe.steps, *self._after)
-        whole = Recipe(steps, start + self._bytes, recipe.zeroed_bytes, (*recipe.fills, *self._fills))
-        return whole.moved({_SCRATCH: Address("workspace", start)})
+        before = Recipe(tuple(self._before), self._bytes, fills=tuple(self._fills))
+        return recipe.amid(before, tuple(self._after), _SCRATCH)
 
     def _reserve(self, layout: Layout) -> Address:
         address = Address(_SCRATCH, self._bytes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from fmha_runtime.dtypes import ITEM_BYTES
 from fmha_runtime.problem.attention import Problem
 from fmha_runtime.recipes import arguments as common
 from fmha_runtime.recipes.arguments import Arguments, nested
@@ -21,7 +20,7 @@ def inputs(tiling: Tiling) -> Arguments:
     return {
         **_queries(tiling),
         **_cache(tiling),
-        **(common.row_sources(problem.operands, *"qkv") if tiling.kernel.group_rows else {}),
+        **({} if tiling.kernel.has("q") else common.row_sources(problem.operands, *"qkv")),
         **nested("picks", _picks(problem)),
         "packing.heads": tiling.heads,
         "packing.group_tokens": tiling.group_tokens,
@@ -52,7 +51,7 @@ def _cache(tiling: Tiling) -> Arguments:
     pages, page_size = operands.get("page_table"), 1
     if pages:
         page_size = int(operands["k"].shape[1])
-    copy_rows = 1 if tiling.kernel.group_rows else math.gcd(page_size, box_rows(tiling.kernel, "k"))
+    copy_rows = math.gcd(page_size, box_rows(tiling.kernel, "k")) if tiling.kernel.has("k") else 1
     has_small_pages = pages is not None and copy_rows < LEAST_BOX_ROWS
     gathers = problem.has("key_indices") or (has_small_pages and tiling.kernel.has("gathering.is_on"))
     if gathers:
@@ -71,8 +70,7 @@ def _cache(tiling: Tiling) -> Arguments:
     }
     for name in "kv":
         arguments[name] = Tiles(name, operands[name], box)
-        arguments |= nested(f"gathering.{name}.array", common.vectors(operands if gathers else {}, name))
-        arguments[f"gathering.{name}.row_bytes"] = operands[name].shape[3] * ITEM_BYTES[operands[name].dtype]
+        arguments |= nested(f"gathering.{name}", common.row_source(operands if gathers else {}, name))
     return arguments
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fmha_runtime.dtypes import FP8
-from fmha_runtime.packs.cards import Card
+from fmha_runtime.packs.cards import TARGETS, Card
 from fmha_runtime.packs.catalog import Catalog
 from fmha_runtime.packs.manifest import Kernel, Spec
 from fmha_runtime.problem.attention import Problem
-from fmha_runtime.problem.sizes import round_up
+from fmha_runtime.problem.sizes import most, round_up
 
 SMALL_KINDS = (
     *("bounds", "mask", "bias", "block_marks", "block_lists", "combine", "merge"),
@@ -22,6 +22,13 @@ GUARD = "poison"
 
 STRETCHES = "order.stretch_tiles"
 """That of the kernels which can put tiles and pieces of keys at fixed positions."""
+
+
+SMALLER_TILES = ("narrow", "low", "small")
+"""Kinds that are `forward` with fewer keys in a tile, fewer queries, or both."""
+
+TINY_TOKENS, TINY_HEADS = 32, 4
+"""Where each SM has so many heads of sequences of up to so many tokens, blocks of a warp or two take them."""
 
 
 def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) -> Kernel:
@@ -37,7 +44,27 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     wants = [GUARD] if is_exposed else []
     if settings.get("batch_invariant"):  # the same choice for every layout
         wants = [GUARD, STRETCHES]
-    return catalog.find(spec, card, problem.needs, wants)
+    kernel = catalog.find(spec, card, problem.needs, wants)
+    if settings.get("batch_invariant"):
+        return kernel
+    if kind == "forward" and settings["fp8_weights"]:
+        return catalog.twin(kernel, problem.needs, kind="fp8_weights") or kernel
+    return _tiny(problem, kernel, card, catalog) or kernel
+
+
+def _tiny(problem: Problem, kernel: Kernel, card: Card, catalog: Catalog) -> Kernel | None:
+    """A cache may be far longer at a graph's next replay, whatever the hints say now."""
+    spec, heads = kernel.spec, problem.batch * problem.operands["q"].shape[2]
+    keys = problem.max_len_k if problem.has("cu_seqlens_k") else problem.key_rows
+    if (
+        card.preferred_family == "hopper"
+        or most(problem.max_len_q, keys) > TINY_TOKENS
+        or heads < TINY_HEADS * card.sms
+    ):
+        return None
+    kind, dim = "backward_tiny" if spec.kind == "backward" else "tiny", round_up(max(spec.head_dim, spec.value_dim), 64)
+    arch = TARGETS[spec.arch].twin or spec.arch
+    return catalog.twin(kernel, problem.needs, kind=kind, arch=arch, head_dim=dim, value_dim=dim)
 
 
 def small_spec(kind: str, arch: str, dtype: str = "bfloat16") -> Spec:

@@ -46,11 +46,7 @@ class Sparse:
         return nested(name, self._made[key])
 
     def around(self, recipe: Recipe) -> Recipe:
-        if not self._steps:
-            return recipe
-        start = round_up(recipe.workspace_bytes, 128)
-        whole = Recipe((*self._steps, *recipe.steps), start + self._bytes, recipe.zeroed_bytes, recipe.fills)
-        return whole.moved({_SCRATCH: Address("workspace", start)})
+        return recipe.amid(Recipe(tuple(self._steps), self._bytes), (), _SCRATCH) if self._steps else recipe
 
     def _mark(self) -> None:
         operands = self._problem.operands

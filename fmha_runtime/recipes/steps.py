@@ -88,6 +88,12 @@ class Recipe:
         steps = (replace(step, arguments={n: move(a) for n, a in step.arguments.items()}) for step in self.steps)
         return replace(self, steps=tuple(steps), fills=tuple(replace(x, address=move(x.address)) for x in self.fills))
 
+    def amid(self, before: Recipe, after: tuple[Step, ...], scratch: str) -> Recipe:
+        """Between other launches, whose scratch memory follows this one's and is known to all as `scratch`."""
+        start, steps = round_up(self.workspace_bytes, 128), (*before.steps, *self.steps, *after)
+        whole = Recipe(steps, start + before.workspace_bytes, self.zeroed_bytes, self.fills + before.fills)
+        return whole.moved({scratch: Address("workspace", start)})
+
     def then(self, later: Recipe) -> Recipe:
         """The later one's scratch memory follows this one's."""
         start = round_up(self.workspace_bytes, 128)

@@ -158,6 +158,7 @@ def torch(cu, monkeypatch):
     monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch, "empty_strided", partial(empty_anywhere, real=torch.empty_strided))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     return torch
 
 
