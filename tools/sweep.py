@@ -162,7 +162,9 @@ def table(rows: Sequence[Row]) -> str:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("suites", nargs=-1, required=True, type=click.Choice(list(SUITES)))
 @click.option("--cells", default="", callback=pattern, metavar="REGEX", help="Run only the cells whose names match.")
-@click.option("--peer", "peers", multiple=True, default=("cudnn", "fa3"), show_default=True, type=click.Choice(PEERS))
+@click.option(
+    "--peer", "peers", multiple=True, default=("cudnn", "fa3", "fa4"), show_default=True, type=click.Choice(PEERS)
+)
 @click.option("--mode", default=OURS, help="One of the benchmark's other ways to run a cell, such as paged16.")
 @click.option("--rounds", default=3, show_default=True, type=click.IntRange(1))
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))

@@ -1,9 +1,13 @@
 """Small cells of every kind go through the whole measurement on CPU torch, with stand-ins for the card and for us."""
 
+import importlib
 import json
+import os
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +21,7 @@ from fmha_runtime.commands.reference import Reference
 torch = pytest.importorskip("torch")
 
 from fmha_runtime.commands.bench import contenders, host, measure, timing  # noqa: E402
+from fmha_runtime.commands.bench.inputs import FP8_DESCALE, random_inputs  # noqa: E402
 
 DENSE = Cell("dense", (32, 32), 4, 2, 16, 16, causal=True, modes=("paged16", "invariant"))
 DECODE = replace(DENSE, name="decode", phase="decode", causal=False)
@@ -25,7 +30,8 @@ CELLS = [
     DECODE,
     replace(DENSE, name="packed", lengths=(20, 7), modes=()),
     replace(DENSE, name="window and sinks", window=5, sinks=True),
-    replace(DENSE, name="fp8", dtype="float8_e4m3fn", modes=()),
+    replace(DENSE, name="fp8", dtype="float8_e4m3fn", modes=("fp8_weights",)),
+    replace(DENSE, name="hard", dtype="float8_e4m3fn", modes=(), is_hard=True, score_offset=45, value_mean=1),
     replace(DECODE, name="skewed", lengths=(64, 3, 17)),
     replace(DECODE, name="spaced", spaced=True),
     replace(DECODE, name="mla", kv_heads=1, value_dim=8, values_in_keys=True),
@@ -85,7 +91,7 @@ def run(job):
 
 
 def measured(cell):
-    lineup = contenders.peers_for(cell, ["cudnn", "fa2", "fa3"]) + contenders.modes_for(cell)
+    lineup = contenders.peers_for(cell, ["cudnn", "fa2", "fa3", "fa4"]) + contenders.modes_for(cell)
     return {result.name: result for result in run(measure.cell_job("suite", cell, lineup, rounds=2)).results}
 
 
@@ -97,6 +103,37 @@ def test_right_results_are_timed_and_refusals_are_noted(cell):
         assert (results[name].difference if cell.phase == "backward" else results[name].error) < 0.01
     assert results["cuDNN"].seconds is None
     assert results["cuDNN"].note
+
+
+STAND_IN = """
+import torch
+
+def flash_attn_func(q, k, v, causal, window_size, learnable_sink, num_splits):
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2), None
+"""
+
+
+@pytest.mark.parametrize("cell", [DENSE, DECODE, CELLS[-1]], ids=lambda cell: cell.name)
+def test_flash_attention_4_joins_once_it_can_be_imported(monkeypatch, tmp_path, cell):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "flash_attn").mkdir()
+    with mock.patch.dict(sys.modules), mock.patch.dict(os.environ):
+        sys.modules.pop("flash_attn", None)
+        assert measured(cell)["FA4"].note == "not installed"
+        (tmp_path / "flash_attn" / "cute.py").write_text(STAND_IN)
+        importlib.invalidate_caches()
+        assert measured(cell)["FA4"].seconds > 0
+        assert list(measure.cell_job("suite", cell, contenders.peers_for(cell, ["fa2", "fa4"]), 1).builds) == ["FA4"]
+
+
+def test_a_hard_cell_has_the_offsets_that_it_names():
+    for cell in SUITES["fp8-error"]:
+        inputs = random_inputs(replace(cell, lengths=(256,)), measure.DEVICE)
+        q, k, v = (x[0, :, 0].float() * FP8_DESCALE for x in (inputs.q, inputs.k, inputs.v))
+        assert float((q @ k.T).mean()) / 16 == pytest.approx(cell.score_offset, abs=1.6)
+        assert float(v.mean()) == pytest.approx(cell.value_mean, abs=0.02)
 
 
 @pytest.mark.parametrize("junk", [0.0, float("nan")])

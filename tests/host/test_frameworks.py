@@ -158,7 +158,12 @@ def torch(cu, monkeypatch):
     monkeypatch.setattr(torch, "empty", empty_anywhere)
     monkeypatch.setattr(torch, "empty_strided", partial(empty_anywhere, real=torch.empty_strided))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr(
+        torch._C._dynamo.guards,
+        "_empty_strided_cuda",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+    )
     return torch
 
 
@@ -168,6 +173,13 @@ def test_torch_views_are_read_in_place(cu, torch):
     got = received(cu.launches[0])
     assert (got["k"].address, got["k"].strides, got["v"].strides[3]) == (k.data_ptr(), (2, 128, 1536, 7680), 0)
     assert (out.shape, out.dtype, out.data_ptr()) == (q.shape, torch.bfloat16, got["out"])
+
+
+def test_a_result_is_on_its_inputs_gpu_when_another_is_current(cu, torch, monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", lambda *_: pytest.fail("on the current GPU"))
+    q = torch.empty(2, 5, 4, 64, dtype=torch.bfloat16)
+    assert fmha.attention(q, q, q).device == q.device
 
 
 def fake(torch, tensor):

@@ -60,6 +60,22 @@ def test_few_kv_heads_are_shared_out(launched, case):  # noqa: F811
 
 
 @cases(
+    memcheck(Case(1100, 20, heads=1, dim=128)),
+    Case((2100, 60), (9, 50), heads=1, dim=80, unowned=(2, 3)),
+    Case(1100, 60, heads=1, dim=128, window=(700, None), top_left=True, bias="k"),
+    gpu(Case(1100, 70, heads=2, dim=256)),
+    gpu(Case(9000, 300, heads=4, kv_heads=2, sinks=(1.0,))),
+    gpu(Case(3000, 3000, heads=1, dim=128, causal=True)),
+)
+def test_many_queries_on_few_keys_are_cut_into_runs(launched, case):  # noqa: F811
+    with changed(sms=max(driver.device().card.sms, 8)):
+        check(case)
+        problem = Problem.of(case)
+        assert same_bits(problem.run(deterministic=True), problem.run(deterministic=True))
+    assert [kernel.spec.kind for kernel in launched].count("backward_fold") == 6
+
+
+@cases(
     memcheck(Case((70, 70), 300, heads=3, dim=128)),
     memcheck(Case(300, 140, heads=4, kv_heads=2, causal=True)),
     Case(400, 400, heads=1, dim=128, window=(70, 33)),

@@ -14,8 +14,8 @@ from fmha_runtime.commands.bench import report
 from fmha_runtime.commands.bench.cells import SUITES
 from fmha_runtime.commands.bench.report import OURS, Row
 
-PEERS = ("cudnn", "fa2", "fa3", "efficient", "flex", "fi-fa2", "fi-fa3", "fi-xqa", "fi-batch")
-DEFAULT_SUITES = ("forward", "models", "fp8", "decode", "backward", "host")
+PEERS = ("cudnn", "fa2", "fa3", "fa4", "efficient", "flex", "fi-fa2", "fi-fa3", "fi-xqa", "fi-batch")
+DEFAULT_SUITES = ("forward", "models", "fp8", "decode", "backward", "shapes", "host")
 RACES = {
     "host": "host",
     "shapes": "shapes",
@@ -70,7 +70,7 @@ def _show(rows: Iterable[Row], json_path: Path | None) -> list[Row]:
         if suite != "host":
             click.echo(report.summary(shown[start:]))
             for mode in dict.fromkeys(mode for cell in SUITES.get(suite, ()) for mode in cell.modes):
-                click.echo(report.summary(shown[start:], mode, OURS))
+                click.echo(report.summary(shown[start:], mode, None if mode == "fp8_weights" else OURS))
     return shown
 
 
@@ -96,10 +96,10 @@ def command(
     json_path: Path | None,
     chart: Path | None,
 ) -> None:
-    """Measure speed beside cuDNN, FlashAttention-2, FlashAttention-3 and FlashInfer. Needs torch and a GPU.
+    """Measure speed beside cuDNN, FlashAttention 2, 3 and 4, and FlashInfer. Needs torch and a GPU.
 
-    Runs forward, models, fp8, decode, backward and host unless suites are named. Ratios are to the fastest peer of
-    each cell. The exit status is 1 if a cell of ours failed or gave a wrong result.
+    Runs forward, models, fp8, decode, backward, shapes and host unless suites are named. Ratios are to the fastest
+    peer of each cell. The exit status is 1 if a cell of ours failed or gave a wrong result.
     """
     _check_request(json_path, chart)
     from fmha_runtime.commands.bench import contenders, measure, supervisor

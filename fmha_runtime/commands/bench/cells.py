@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fmha_runtime.dtypes import ITEM_BYTES
+from fmha_runtime.dtypes import FP8, ITEM_BYTES
 
 TOKENS = 32768
 WIDTH = 2048
@@ -30,6 +30,11 @@ class Cell:
     values_in_keys: bool = False
     variant: Literal["bias", "document"] | None = None
     """One of the examples, which must have been built."""
+    is_hard: bool = False
+    """It is there to show each contender's error, so none is too large."""
+    score_offset: float = 0.0
+    """That channels shared by all queries and keys add to every score."""
+    value_mean: float = 0.0
     modes: tuple[str, ...] = ()
     """Other ways of ours to run the cell, timed beside the default."""
     spaced: bool = False
@@ -91,6 +96,7 @@ def _mla(batch: int, keys: int) -> Cell:
 _EVEN = [_decode(1, 8192), _decode(1, 131072), _decode(16, 4096), _decode(64, 8192), _decode(256, 1024)]
 _PACKED = Cell("32/8 d128 packed", tuple(9000 // rank for rank in range(1, 21)), 32, 8, 128, 128, causal=True)
 _WINDOWED = Cell("64/8 d64 window", (8192,) * 4, 64, 8, 64, 64, causal=True, window=128)
+_HARD = Cell("", (4096,), 2, 1, 256, 256, dtype=FP8, is_hard=True, modes=("fp8_weights",))
 _SKEWED = replace(_decode(1, 1), name="decode skewed", lengths=(65536, *(256 + i * 997 % 3840 for i in range(31))))
 
 SUITES: dict[str, list[Cell]] = {
@@ -101,7 +107,13 @@ SUITES: dict[str, list[Cell]] = {
         Cell("192/128 causal 4k", (4096,) * 8, 16, 16, 192, 128, causal=True),
         Cell("24 d128 full 4429", (4429,) * 4, 24, 24, 128, 128),
     ],
-    "fp8": [replace(cell, dtype="float8_e4m3fn") for cell in _grid((128, 256))],
+    "fp8": [replace(cell, dtype=FP8, modes=("fp8_weights",)) for cell in _grid((128, 256))],
+    "fp8-error": [
+        replace(_HARD, name="128k keys", lengths=(131072,)),
+        *(replace(_HARD, name=f"scores + {offset}", score_offset=offset) for offset in (45, 181)),
+        replace(_HARD, name="values + 1", value_mean=1),
+        replace(_HARD, name="values + 1, 128k keys", lengths=(131072,), value_mean=1),
+    ],
     "decode": [*_EVEN, _SKEWED],
     "spaced": [replace(cell, spaced=True) for cell in _EVEN],
     "mla": [_mla(16, 32768), _mla(128, 4096)],

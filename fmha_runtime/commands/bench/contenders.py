@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +34,8 @@ class Contender:
     name: str
     prepare: Callable[[Inputs], Call]
     peer: bool = False
+    compiles: bool = False
+    """Its first call builds kernels, and keeps them on disk."""
 
 
 def _ours(inputs: Inputs, **mode: Any) -> Call:
@@ -53,15 +57,16 @@ MODES: dict[str, Callable[[Inputs], Call]] = {
     "paged64": lambda inputs: _ours(inputs.paged(64)),
     "paged256": lambda inputs: _ours(inputs.paged(256)),
     "invariant": partial(_ours, batch_invariant=True),
+    "fp8_weights": partial(_ours, fp8_weights=True),
     "deterministic": partial(_ours, deterministic=True),
 }
 
 
-def _peer(name: str, forward: Callable[[Inputs], Callable[[], Tensor]]) -> Contender:
+def _peer(name: str, forward: Callable[[Inputs], Callable[[], Tensor]], *, has_sinks: bool = False) -> Contender:
     """A peer's backward pass is reached through autograd."""
 
     def prepare(inputs: Inputs) -> Call:
-        if inputs.cell.sinks:
+        if inputs.cell.sinks and not has_sinks:
             raise NotImplementedError("no sinks")
         if inputs.dout is None:
             call = forward(inputs)
@@ -163,9 +168,35 @@ def _fa3_scheduled(inputs: Inputs) -> Callable[[], Tensor]:
     return _fa3(inputs, scheduler_metadata=fa3_module().get_scheduler_metadata(*sizes, inputs.options["seqlens_k"]))
 
 
+def has_fa4() -> bool:
+    """Without importing it. FlashAttention-2 has the same top package."""
+    package = importlib.util.find_spec("flash_attn")
+    return bool(package and PathFinder.find_spec("flash_attn.cute", package.submodule_search_locations or []))
+
+
+def _fa4(inputs: Inputs) -> Callable[[], Tensor]:
+    cell, (q, k, v) = inputs.cell, (inputs.q, inputs.k, inputs.v)
+    if not has_fa4():
+        raise ModuleNotFoundError("not installed")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    fa4 = importlib.import_module("flash_attn.cute")
+    options = {"causal": cell.causal, "window_size": inputs.options.get("window", (None, None))}
+    options |= {"learnable_sink": inputs.options.get("sinks"), "num_splits": int(cell.phase != "decode")}
+    if cell.dtype == "float8_e4m3fn" or cell.values_in_keys:
+        raise NotImplementedError("no fp8 or MLA on Hopper")
+    if not cell.ragged:
+        return lambda: fa4.flash_attn_func(q, k, v, **options)[0]
+    if cell.phase == "decode":
+        options["seqused_k"] = inputs.options["seqlens_k"]
+    else:
+        options |= {name: value for name, value in inputs.options.items() if "seqlen" in name}
+    return lambda: fa4.flash_attn_varlen_func(q, k, v, **options)[0]
+
+
 def peers_for(cell: Cell, wanted: Sequence[str]) -> list[Contender]:
     """The peers among `wanted`, which are in lower case."""
     peers = [_peer("cuDNN", _cudnn), _peer("FA2", _fa2), _peer("FA3", _fa3)]
+    peers.append(replace(_peer("FA4", _fa4, has_sinks=True), compiles=has_fa4()))
     if cell.phase == "decode" and cell.ragged:
         peers.append(_peer("FA3 scheduled", _fa3_scheduled))
     if cell.variant:

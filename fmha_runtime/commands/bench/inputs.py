@@ -120,5 +120,11 @@ def random_inputs(cell: Cell, device: torch.device) -> Inputs:
     q = operand(*queries, cell.heads, cell.head_dim)
     k = operand(*keys, cell.kv_heads, cell.head_dim)
     v = k[..., : cell.value_dim] if cell.values_in_keys else operand(*keys, cell.kv_heads, cell.value_dim)
+    if cell.score_offset:  # with the largest number that fp8 has
+        largest = torch.finfo(q.dtype).max
+        channels = round(cell.score_offset * cell.head_dim**0.5 / (largest * FP8_DESCALE) ** 2)
+        q[..., :channels] = k[..., :channels] = torch.tensor(largest).to(q.dtype)
+    if cell.value_mean:
+        v = (v.float() + cell.value_mean / FP8_DESCALE).clamp(-448, 448).to(v.dtype)
     dout = operand(*queries, cell.heads, cell.value_dim) if cell.phase == "backward" else None
     return Inputs(cell, q, k, v, _options(cell, device), dout)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,8 @@ from fmha_runtime.commands.bench.cells import Cell
 from fmha_runtime.commands.bench.contenders import Call, Contender, fa3_module
 from fmha_runtime.commands.bench.inputs import Inputs, random_inputs
 from fmha_runtime.commands.bench.report import Result, Row
-from fmha_runtime.commands.bench.supervisor import PATIENCE_SECONDS, Job, Watch, summarize
+from fmha_runtime.commands.bench.supervisor import PATIENCE_SECONDS, Build, Job, Watch, summarize
+from fmha_runtime.dtypes import FP8
 
 DEVICE = torch.device("cuda")
 ROTATED_L2_SIZES = 8
@@ -35,18 +37,31 @@ def describe_setup() -> str:
         fa3 = fa3_module().__name__
     except ImportError as error:
         fa3 = summarize(error)
-    try:
-        flashinfer = importlib.metadata.version("flashinfer-python")
-    except importlib.metadata.PackageNotFoundError:
-        flashinfer = "not installed"
-    peers = f"cuDNN {torch.backends.cudnn.version()}; FA3: {fa3}; FlashInfer: {flashinfer}"
+    fa4, flashinfer = _version("flash-attn-4"), _version("flashinfer-python")
+    peers = f"cuDNN {torch.backends.cudnn.version()}; FA3: {fa3}; FA4: {fa4}; FlashInfer: {flashinfer}"
     return f"{torch.cuda.get_device_name()}; torch {torch.__version__}; {peers}"
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def cell_job(suite: str, cell: Cell, contenders: Sequence[Contender], rounds: int) -> Job:
     """Peers go first in `contenders`: the first that is right is the witness for all after it."""
     blank = Row(suite, cell.name, cell.unit, cell.work)
-    return Job(blank, f"{suite} {cell.head_dim}", partial(_measure, blank, cell, contenders, rounds))
+    kind = f"{cell.phase} d{cell.head_dim}" + " causal" * cell.causal + " ragged" * cell.ragged
+    compilers = [each for each in contenders if each.compiles and cell.dtype != FP8]
+    builds = {each.name: Build(f"{each.name} {kind}", partial(_warm, each, cell)) for each in compilers}
+    return Job(blank, f"{suite} {cell.head_dim}", partial(_measure, blank, cell, contenders, rounds), builds)
+
+
+def _warm(contender: Contender, cell: Cell) -> None:
+    """A refusal is reported when the cell is measured."""
+    with suppress(Exception):
+        contender.prepare(random_inputs(cell, DEVICE))()
 
 
 def copies_past_l2(cache_bytes: float) -> int:
@@ -91,7 +106,7 @@ def _judge(result: Result, outputs: Sequence[Tensor], witness: Sequence[Tensor],
     wrong = [
         f"{kind} {size:.2g}" for kind, size in errors.items() if size is not None and not size <= TOLERANCE[cell.dtype]
     ]
-    if wrong:
+    if wrong and not cell.is_hard:
         return replace(result, note=f"WRONG: {', '.join(wrong)}")
     if needs_witness and not witness and not result.peer:
         return replace(result, note="no peer to check the results against")
@@ -105,9 +120,9 @@ def _measure(blank: Row, cell: Cell, contenders: Sequence[Contender], rounds: in
     results: dict[str, Result] = {}
     calls: dict[str, Call] = {}
     witness: Sequence[Tensor] = ()
-    patience = PATIENCE_SECONDS if cell.variant else PEER_PATIENCE_SECONDS  # FlexAttention compiles and tunes
     for contender in contenders:
         name, result = contender.name, Result(contender.name, contender.peer)
+        patience = PATIENCE_SECONDS if cell.variant or contender.compiles else PEER_PATIENCE_SECONDS
         watch.announce(name, patience if contender.peer else OUR_PATIENCE_SECONDS)
         call = watch.lost.get(name) or _enter(contender, sets, laps)
         if isinstance(call, str):

@@ -66,7 +66,7 @@ def _format_result(row: Row, result: Result) -> str:
         remarks.append(f"{ratio:.3f} of ours")
     if not result.peer and row.ceiling:
         remarks.append(f"{row.work / result.seconds / row.ceiling:.0%} of read")
-    if row.suite == "fp8" and result.error is not None:
+    if row.suite.startswith("fp8") and result.error is not None:
         remarks.append(f"error {result.error:.4f}")
     return f"{result.name} {format_figure(row.figure(result.seconds))}" + bool(remarks) * f" ({', '.join(remarks)})"
 
