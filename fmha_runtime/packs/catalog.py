@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from fmha_runtime.errors import FmhaError, MissingKernelError, PackError
 from fmha_runtime.packs import discovery, manifest
@@ -114,9 +113,8 @@ class Catalog:
             raise UnfitKernel(kernel, f"its pack has no {spec.kind} kernel to go with it")
         return min(able, key=lambda other: _padding(other.spec))
 
-    def twin(self, kernel: Kernel, needs: Collection[str] = (), **changes: Any) -> Kernel | None:
-        """One that was built with it, and whose specialization differs only by `changes`."""
-        spec = replace(kernel.spec, **changes)
+    def twin(self, kernel: Kernel, spec: Spec, needs: Collection[str] = ()) -> Kernel | None:
+        """The one of exactly that specialization that was built with it."""
         twins = (other for other in self.pack_of(kernel).kernels if other.spec == spec)
         return next((other for other in twins if not self._objection(other, needs, kernel)), None)
 

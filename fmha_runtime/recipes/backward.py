@@ -126,7 +126,7 @@ def _query_cuts(problem: Problem, main: Kernel, card: Card, shares: int) -> int:
     """Where few keys meet many queries, as many as fill whole waves of the card."""
     batch, rows, kv_heads, _ = problem.operands["k"].shape
     places, tiles = card.places(main), most(batch * ceil_div(rows, main.tile_k), problem.batch) * kv_heads * shares
-    if problem.is_sparse or not main.has("order.query_cuts") or not rows or not 0 < tiles < places:
+    if problem.is_sparse or not main.has("order.query_cuts") or not rows or not 0 < 4 * tiles < 3 * places:
         return 1
     batch, rows = problem.operands["q"].shape[:2]
     steps = batch * rows // problem.batch // main.tile_q

@@ -100,7 +100,7 @@ def _smallest(whole: Tiling, catalog: Catalog) -> Tiling:
     """With the smallest tiles of which it takes no more."""
     if whole.problem.settings["batch_invariant"] or whole.kernel.spec.kind != "forward":
         return whole
-    twins = filter(None, (catalog.twin(whole.kernel, kind=kind) for kind in SMALLER_TILES))
+    twins = filter(None, (catalog.twin(whole.kernel, replace(whole.kernel.spec, kind=kind)) for kind in SMALLER_TILES))
     tilings = (replace(whole, kernel=twin) for twin in sorted(twins, key=lambda twin: twin.tile_q * twin.tile_k))
     return next((x for x in tilings if x.query_tiles <= whole.query_tiles and x.key_tiles <= whole.key_tiles), whole)
 

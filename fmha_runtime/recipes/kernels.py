@@ -48,13 +48,13 @@ def attention_kernel(problem: Problem, kind: str, card: Card, catalog: Catalog) 
     if settings.get("batch_invariant"):
         return kernel
     if kind == "forward" and settings["fp8_weights"]:
-        return catalog.twin(kernel, problem.needs, kind="fp8_weights") or kernel
-    return _tiny(problem, kernel, card, catalog) or kernel
+        return catalog.twin(kernel, replace(kernel.spec, kind="fp8_weights"), problem.needs) or kernel
+    return _tiny(problem, spec, kernel, card, catalog) or kernel
 
 
-def _tiny(problem: Problem, kernel: Kernel, card: Card, catalog: Catalog) -> Kernel | None:
+def _tiny(problem: Problem, spec: Spec, kernel: Kernel, card: Card, catalog: Catalog) -> Kernel | None:
     """A cache may be far longer at a graph's next replay, whatever the hints say now."""
-    spec, heads = kernel.spec, problem.batch * problem.operands["q"].shape[2]
+    heads = problem.batch * problem.operands["q"].shape[2]
     keys = problem.max_len_k if problem.has("cu_seqlens_k") else problem.key_rows
     if (
         card.preferred_family == "hopper"
@@ -63,8 +63,8 @@ def _tiny(problem: Problem, kernel: Kernel, card: Card, catalog: Catalog) -> Ker
     ):
         return None
     kind, dim = "backward_tiny" if spec.kind == "backward" else "tiny", round_up(max(spec.head_dim, spec.value_dim), 64)
-    arch = TARGETS[spec.arch].twin or spec.arch
-    return catalog.twin(kernel, problem.needs, kind=kind, arch=arch, head_dim=dim, value_dim=dim)
+    arch = TARGETS[kernel.spec.arch].twin or kernel.spec.arch
+    return catalog.twin(kernel, replace(spec, kind=kind, arch=arch, head_dim=dim, value_dim=dim), problem.needs)
 
 
 def small_spec(kind: str, arch: str, dtype: str = "bfloat16") -> Spec:

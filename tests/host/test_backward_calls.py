@@ -57,7 +57,8 @@ def test_refusals_launch_nothing(cu, complaint):
 
 def test_wide_heads_take_more_passes(cu):
     assert kinds(**good(dim=128)) == ["backward_prepare", "backward"]
-    assert kinds(**good(dim=136)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
+    assert kinds(**good(dim=136)) == ["backward_prepare", "backward", "backward_dq"]
+    assert kinds(**good(dim=168)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
 
 
 def test_query_heads_are_shared_out_only_if_the_card_would_idle(cu):
@@ -67,8 +68,10 @@ def test_query_heads_are_shared_out_only_if_the_card_would_idle(cu):
 
 @pytest.mark.parametrize(("dim", "row_bytes"), [(64, 4 * 64 + 9), (128, 4 * 128 + 9), (256, 9)])
 def test_the_workspace_is_linear_in_the_tokens(cu, dim, row_bytes):
-    for rows in (1024, 16384):
-        assert fmha.plan_backward(**good(rows, 1, 1, dim, 1)).workspace_bytes <= rows * row_bytes
+    """Beside the shares of dK and dV, which at most three tiles of keys for each SM make."""
+    for rows, shares in ((1024, 2), (4096, 4), (16384, 0), (65536, 0)):
+        size = fmha.plan_backward(**good(rows, 1, 1, dim, 1)).workspace_bytes
+        assert size <= rows * (row_bytes + shares * 4 * dim)
 
 
 def test_every_head_dim_has_a_tuning_for_each_of_its_kernels():

@@ -81,12 +81,12 @@ def test_released_kernels_get_the_values_that_they_were_built_for(install, arch,
 
 @pytest.mark.parametrize("lacking", ["sinks.logits.address", "scoring.softcap", "results.lse.address"])
 def test_a_kernel_that_lacks_a_parameter_serves_only_calls_without_it(install, lacking):
-    kernel = respecified(shipped("forward"), head_dim=80, value_dim=80, biased=True)
+    kernel = respecified(shipped("forward"), head_dim=112, value_dim=112, biased=True)
     stripped = replace(kernel, parameters=tuple(each for each in kernel.parameters if each.name != lacking))
     with install([stripped]) as cu:
         options = {"sinks": fmha.DeviceArray.empty((2,), "float32"), "softcap": 3.0, "return_lse": True}
-        fmha.attention(*[rows(80)] * 3, num_splits=1)
-        fmha.attention(*[rows(80)] * 3, num_splits=1, **options)
+        fmha.attention(*[rows(112)] * 3, num_splits=1)
+        fmha.attention(*[rows(112)] * 3, num_splits=1, **options)
     assert origins(cu) == [("forward", "pack0"), ("forward", "wheel")]
 
 

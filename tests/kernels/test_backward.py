@@ -20,6 +20,7 @@ from tests.kernels.test_specializations import launched  # noqa: F401 (a fixture
 pytestmark = [pytest.mark.ampere, pytest.mark.usefixtures("device")]
 
 SHIPPED = [k for k in catalog.Pack.read(catalog.shipped_folder()).kernels if k.spec.kind.startswith("backward")]
+SHIPPED = [kernel for kernel in SHIPPED if kernel.spec.kind != "backward_tiny"]
 DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 

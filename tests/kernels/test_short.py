@@ -34,7 +34,7 @@ def test_the_smallest_tiles_of_which_it_takes_no_more(launched, tokens, dim, til
     assert [(kernel.tile_q, kernel.tile_k) for kernel in launched] == [tile]
 
 
-@cases(*TINY)
+@cases(*TINY, Case(9, 9, dtype="float16"), Case(9, 9, dim=128))
 def test_tiny_sequences_in_both_passes(launched, case):  # noqa: F811
     check(many_heads(case))
     problem = gradients.Problem.of(many_heads(case), dlse=True)
@@ -74,6 +74,6 @@ def test_what_the_tiny_kernels_leave_to_others(launched, change):  # noqa: F811
 
 
 def test_the_workspace_shrinks_with_the_sequences():
-    q = fmha.DeviceArray.from_pointer(256, (4096, 16, 8, 64), "bfloat16")
-    lse = fmha.DeviceArray.from_pointer(256, (4096, 8, 16), "float32")
+    q = fmha.DeviceArray.empty((256, 16, 8, 64), "bfloat16")
+    lse = fmha.DeviceArray.empty((256, 8, 16), "float32")
     assert fmha.plan_backward(q, q, q, q, q, lse).workspace_bytes < 2.2 * (2 * np.prod(q.shape))

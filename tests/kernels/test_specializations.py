@@ -30,7 +30,7 @@ def case_for(kernel):
     if spec.kind == "combine":
         return Case((2, 1), (400, 9), dtype=spec.dtype, capacity=400, num_splits=3, sinks=(5.0,))
     case = Case(
-        (kernel.tile_q + 5, 9),
+        (kernel.tile_q + (69 if kernel.tile_q == 192 else 5), 9),  # or else two lower tiles would do
         (2 * kernel.tile_k + 37, 3),
         heads=1,
         dim=spec.head_dim,
