@@ -151,7 +151,7 @@ class Block:
         for config, blocks in self._grids:
             config.gridDimX = values[blocks]
         for encoded, address in self._blank_maps:
-            encoded.encode(address)
+            encoded.renew(address)
         self.values, self.addresses = values, self._unknown
 
     def point_at(self, addresses: list[int], check: Callable[[int, int], None]) -> None:
@@ -167,7 +167,7 @@ class Block:
                 words[word] = address + values[offset]
             for encoded in self._maps[index]:
                 if previous is None:
-                    encoded.encode(address)
+                    encoded.renew(address)
                 else:
                     encoded.move(address)
         self.addresses = addresses

@@ -55,7 +55,9 @@ class TensorMap:
     """
 
     def __init__(self, description: Description, destination: int, geometry: int, offset: int = 0) -> None:
-        self._offset = offset
+        self._offset, self._start = offset, 0
+        self._words = (ctypes.c_char * (8 * len(description.geometry))).from_address(geometry)
+        self._encoded = b""
         cu, rank = driver.api(), len(description.box)
         element = "UINT8" if description.dtype == FP8 else description.dtype.upper()
         swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
@@ -77,8 +79,15 @@ class TensorMap:
             int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
 
-    def encode(self, address: int) -> None:
-        """Needs a current context."""
+    def renew(self, address: int) -> None:
+        """For when the geometry may have changed. That of a cache seldom has. Needs a current context."""
+        if (geometry := self._words.raw) != self._encoded:
+            self._encode_at(address)
+            self._encoded, self._start = geometry, address
+        elif address != self._start:
+            self.move(address)
+
+    def _encode_at(self, address: int) -> None:
         self._address.value = address + self._offset
         if status := self._encode(*self._arguments):
             raise driver.failure("cuTensorMapEncodeTiled", driver.api().CUresult(status))
@@ -89,3 +98,4 @@ class TensorMap:
         """For a map whose geometry is as it was last encoded."""
         if status := self._replace(self._handle, address + self._offset)[0]:
             raise driver.failure("cuTensorMapReplaceAddress", status)
+        self._start = address

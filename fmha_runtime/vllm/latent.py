@@ -38,6 +38,11 @@ class FmhaLatentBuilder(MLACommonMetadataBuilder):
     reorder_batch_threshold = 128
     """Up to about so many queries, reading the latent cache takes fewer products than expanding it."""
 
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, *rest: Any, **named: Any) -> None:
+        if CACHE_DTYPES[vllm_config.cache_config.cache_dtype] == torch.float8_e4m3fn:
+            self.reorder_batch_threshold = 1  # or a prompt would read its own tokens rounded. vLLM adds the drafts.
+        super().__init__(kv_cache_spec, layer_names, vllm_config, *rest, **named)
+
 
 class FmhaLatentImpl(MLACommonImpl):
     supports_dcp = supports_pcp = False

@@ -155,6 +155,11 @@ def test_an_mla_layer(start, request, tmp_path, cache):
         out = run(layer, config, batch, pages, q, latent, rope, output_shape=(sum(batch.counts), heads * 128))
         traffic.assert_attends(out, batch, q, k, v, causal=True, scale=0.07)
 
+    layer._k_scale_float = float(layer._k_scale.fill_(2.0**12))  # an fp8 cache now rounds everything to zero
+    prompts = next(traffic.batches(((20, 2, 3),)))
+    out = run(layer, config, prompts, pages, q, latent, rope, output_shape=(sum(prompts.counts), heads * 128))
+    traffic.assert_attends(out, prompts, q, k, v, causal=True, scale=0.07)
+
 
 @pytest.mark.parametrize(
     ("arguments", "dim", "message"),

@@ -35,6 +35,16 @@ def test_a_given_lse_goes_with_an_allocated_out(cu):
     assert (received(cu.launches[0])["out"], received(cu.launches[0])["lse"]) == (out.address, lse.address)
 
 
+def test_a_new_shape_encodes_only_the_maps_whose_geometry_changed(cu):
+    arrays, other = qkv(), empty(2, 7, 2, 64)
+    for rows, k in ((5, arrays["k"]), (6, other), (4, arrays["k"])):
+        before = len(called(cu, "cuTensorMapEncodeTiled"))
+        fmha.attention(empty(2, rows, 4, 64), k, arrays["v"])
+        got = received(cu.launches[-1])
+        assert (got["q"].dims[2], got["k"].address, got["v"].address) == (rows, k.address, arrays["v"].address)
+        assert len(called(cu, "cuTensorMapEncodeTiled")) - before == (3 if rows == 5 else 1)
+
+
 def test_a_repeated_call_only_replaces_the_addresses_that_changed(cu):
     arrays, out, other = qkv(), empty(2, 5, 4, 64), empty(2, 7, 2, 64)
     fmha.attention(**arrays, out=out)

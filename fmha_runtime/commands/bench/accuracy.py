@@ -12,7 +12,7 @@ from torch import Tensor
 from fmha_runtime.commands.bench.inputs import FP8_DESCALE, Inputs
 from fmha_runtime.commands.reference import Floats, Reference
 
-SAMPLED_ROWS = 32
+SAMPLED_ROWS, HARD_ROWS = 32, 256
 TOLERANCE = {"bfloat16": 0.05, "float16": 0.05, "float8_e4m3fn": 0.15}
 """Relative errors several times what rounding gives. The tests hold the kernels to the accuracy rule."""
 
@@ -34,7 +34,7 @@ class Sample:
             inputs.locate(operand, 0)[:, :heads].float().cpu().numpy() * descale
             for operand, heads in ((inputs.q, group), (inputs.k, 1), (inputs.v, 1))
         )
-        rows = sorted({int(row) for row in np.linspace(0, len(q) - 1, SAMPLED_ROWS)})
+        rows = sorted({int(row) for row in np.linspace(0, len(q) - 1, HARD_ROWS if cell.is_hard else SAMPLED_ROWS)})
         sinks = options["sinks"][:group].cpu().numpy() if cell.sinks else None
         reference = Reference(cell.causal, options.get("window", (None, None)), sinks=sinks)
         return cls(inputs, rows, reference.attend(q, k, v, rows)[0])
