@@ -88,7 +88,7 @@ def _serving_steps(count: int) -> Call:
         hints: dict[str, Any] = {"max_seqlen_q": longest, "max_seqlen_k": 1000 + i % 3001}
         return partial(fmha.attention, q[: longest + batch - 1], pool, pool, causal=True, **tables, **hints)
 
-    steps = cycle([step(i) for i in range(count)])
+    steps = cycle([step(i) for i in range(NEW_SHAPES // 2, NEW_SHAPES // 2 + count)])  # the first is a typical one
     return lambda: next(steps)()
 
 
