@@ -129,7 +129,7 @@ def _query_cuts(problem: Problem, main: Kernel, card: Card, shares: int) -> int:
     if problem.is_sparse or not main.has("order.query_cuts") or not rows or not 0 < 4 * tiles < 3 * places:
         return 1
     batch, rows = problem.operands["q"].shape[:2]
-    steps = batch * rows // problem.batch // main.tile_q
+    steps = batch * rows // most(problem.batch, 1) // main.tile_q
     waves = least(most(tiles * steps // (places * 4 * LEAST_RUN), 1), LEAST_WAVES)
     cuts = least(waves * places // tiles, steps // LEAST_RUN)
     return cuts if cuts > 1 else 1

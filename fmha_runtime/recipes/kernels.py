@@ -56,11 +56,8 @@ def _tiny(problem: Problem, spec: Spec, kernel: Kernel, card: Card, catalog: Cat
     """A cache may be far longer at a graph's next replay, whatever the hints say now."""
     heads = problem.batch * problem.operands["q"].shape[2]
     keys = problem.max_len_k if problem.has("cu_seqlens_k") else problem.key_rows
-    if (
-        card.preferred_family == "hopper"
-        or most(problem.max_len_q, keys) > TINY_TOKENS
-        or heads < TINY_HEADS * card.sms
-    ):
+    is_tiny = most(problem.max_len_q, keys) <= TINY_TOKENS and heads >= TINY_HEADS * card.sms
+    if not is_tiny or card.preferred_family == "hopper":
         return None
     kind, dim = "backward_tiny" if spec.kind == "backward" else "tiny", round_up(max(spec.head_dim, spec.value_dim), 64)
     arch = TARGETS[kernel.spec.arch].twin or kernel.spec.arch

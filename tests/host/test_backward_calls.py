@@ -61,6 +61,12 @@ def test_wide_heads_take_more_passes(cu):
     assert kinds(**good(dim=168)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
 
 
+def test_packed_rows_with_no_sequence_are_planned(cu):
+    q, lse = fmha.DeviceArray.empty((5, 1, 64), "bfloat16"), fmha.DeviceArray.empty((1, 5), "float32")
+    bounds = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), fmha.DeviceArray.empty((1,), "int32"))
+    assert fmha.attention_backward(q, q, q, q, q, lse, **bounds).dq.shape == q.shape
+
+
 def test_query_heads_are_shared_out_only_if_the_card_would_idle(cu):
     assert "backward_fold" in kinds(**good(rows=2048, heads=8, kv_heads=1, batch=1))
     assert "backward_fold" not in kinds(**good(rows=2048, heads=8, kv_heads=1, batch=32))
