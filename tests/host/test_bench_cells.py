@@ -150,6 +150,14 @@ def test_one_wrong_token_outside_the_sample_forfeits_the_cell(monkeypatch, junk)
     assert results["ours"].note.startswith("WRONG: difference")
 
 
+@pytest.mark.parametrize(("gain", "is_timed"), [(2.0, True), (float("nan"), False), (float("inf"), False)])
+def test_a_hard_cell_shows_any_finite_error(monkeypatch, gain, is_timed):
+    monkeypatch.setattr(fmha, "attention", lambda *operands, **options: attention(*operands, **options) * gain)
+    ours = measured(replace(DENSE, is_hard=True))["ours"]
+    assert (ours.seconds is not None, ours.note.startswith("WRONG")) == (is_timed, not is_timed)
+    assert ours.error == (pytest.approx(1, abs=0.01) if is_timed else None)
+
+
 def test_with_no_peer_the_reference_judges(monkeypatch):
     monkeypatch.setattr(fmha, "attention", lambda q, k, v, **options: attention(q, k, v, causal=True))
     assert measured(replace(DENSE, window=5, sinks=True))["ours"].note.startswith("WRONG: error")

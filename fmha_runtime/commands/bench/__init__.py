@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from fmha_runtime.commands.bench import report
-from fmha_runtime.commands.bench.cells import SUITES
+from fmha_runtime.commands.bench.cells import FASTER_MODES, SUITES
 from fmha_runtime.commands.bench.report import OURS, Row
 
 PEERS = ("cudnn", "fa2", "fa3", "fa4", "efficient", "flex", "fi-fa2", "fi-fa3", "fi-xqa", "fi-batch")
@@ -70,7 +70,7 @@ def _show(rows: Iterable[Row], json_path: Path | None) -> list[Row]:
         if suite != "host":
             click.echo(report.summary(shown[start:]))
             for mode in dict.fromkeys(mode for cell in SUITES.get(suite, ()) for mode in cell.modes):
-                click.echo(report.summary(shown[start:], mode, None if mode == "fp8_weights" else OURS))
+                click.echo(report.summary(shown[start:], mode, None if mode in FASTER_MODES else OURS))
     return shown
 
 

@@ -31,7 +31,7 @@ class Cell:
     variant: Literal["bias", "document"] | None = None
     """One of the examples, which must have been built."""
     is_hard: bool = False
-    """It is there to show each contender's error, so none is too large."""
+    """It is there to show each contender's error, so no finite one is too large."""
     score_offset: float = 0.0
     """That channels shared by all queries and keys add to every score."""
     value_mean: float = 0.0
@@ -93,10 +93,13 @@ def _mla(batch: int, keys: int) -> Cell:
     return replace(cell, modes=("paged16", "paged64"))
 
 
+FASTER_MODES = ("fp8_weights",)
+"""These race the peers. Any other mode has a cost, which is shown against our default."""
+
 _EVEN = [_decode(1, 8192), _decode(1, 131072), _decode(16, 4096), _decode(64, 8192), _decode(256, 1024)]
 _PACKED = Cell("32/8 d128 packed", tuple(9000 // rank for rank in range(1, 21)), 32, 8, 128, 128, causal=True)
 _WINDOWED = Cell("64/8 d64 window", (8192,) * 4, 64, 8, 64, 64, causal=True, window=128)
-_HARD = Cell("", (4096,), 2, 1, 256, 256, dtype=FP8, is_hard=True, modes=("fp8_weights",))
+_HARD = Cell("", (4096,), 2, 1, 256, 256, dtype=FP8, is_hard=True, modes=FASTER_MODES)
 _SKEWED = replace(_decode(1, 1), name="decode skewed", lengths=(65536, *(256 + i * 997 % 3840 for i in range(31))))
 
 SUITES: dict[str, list[Cell]] = {
@@ -107,7 +110,7 @@ SUITES: dict[str, list[Cell]] = {
         Cell("192/128 causal 4k", (4096,) * 8, 16, 16, 192, 128, causal=True),
         Cell("24 d128 full 4429", (4429,) * 4, 24, 24, 128, 128),
     ],
-    "fp8": [replace(cell, dtype=FP8, modes=("fp8_weights",)) for cell in _grid((128, 256))],
+    "fp8": [replace(cell, dtype=FP8, modes=FASTER_MODES) for cell in _grid((128, 256))],
     "fp8-error": [
         replace(_HARD, name="128k keys", lengths=(131072,)),
         *(replace(_HARD, name=f"scores + {offset}", score_offset=offset) for offset in (45, 181)),

@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from fmha_runtime.commands.bench.cells import FASTER_MODES
 from fmha_runtime.commands.bench.report import OURS, Row
 
 _AHEAD, _BEHIND = "#00798c", "#d1495b"
@@ -17,8 +18,8 @@ _CEILING = 1.6
 
 
 def _ratio(row: Row) -> float | None:
-    """In fp8, that of our faster mode."""
-    return max(filter(None, map(row.speedup, (OURS, "fp8_weights"))), default=None)
+    """That of our fastest mode."""
+    return max(filter(None, map(row.speedup, (OURS, *FASTER_MODES))), default=None)
 
 
 def _panel(axes: Any, suite: str, ratios: dict[str, float]) -> None:

@@ -103,10 +103,8 @@ def _judge(result: Result, outputs: Sequence[Tensor], witness: Sequence[Tensor],
         "error": None if needs_witness else sample.error(outputs[0]),
         "difference": difference(outputs, witness) if witness else None,
     }
-    wrong = [
-        f"{kind} {size:.2g}" for kind, size in errors.items() if size is not None and not size <= TOLERANCE[cell.dtype]
-    ]
-    if wrong and not cell.is_hard:
+    limit = math.inf if cell.is_hard else TOLERANCE[cell.dtype]
+    if wrong := [f"{kind} {size:.2g}" for kind, size in errors.items() if size is not None and not size < limit]:
         return replace(result, note=f"WRONG: {', '.join(wrong)}")
     if needs_witness and not witness and not result.peer:
         return replace(result, note="no peer to check the results against")
