@@ -33,6 +33,11 @@ class Kind:
     families: Mapping[str, Source]
     takes_variants: bool = False
     """Its kernel's `run` has a second parameter, a `Custom`."""
+    never: tuple[str, ...] = ()
+    """The traits of a `Spec` that it cannot have even so."""
+
+    def can_be(self, trait: str) -> bool:
+        return self.takes_variants and trait not in self.never
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -49,9 +54,12 @@ def _untuned(module: str, *families: str) -> Kind:
     return Kind(dict.fromkeys(families or ("ampere", "hopper", "blackwell"), source))
 
 
-def _twin(default: Callable[[Spec], Any]) -> Kind:
+_DENSE, _PLAIN = ("sparse",), ("variant", "general", "sparse")
+
+
+def _twin(default: Callable[[Spec], Any], never: tuple[str, ...] = _DENSE) -> Kind:
     """Another tuning of Hopper's `forward`, which takes the calls that suit it better."""
-    return Kind({"hopper": Source("build_kernels.hopper.forward", default)}, takes_variants=True)
+    return Kind({"hopper": Source("build_kernels.hopper.forward", default)}, takes_variants=True, never=never)
 
 
 _PASS = Source("build_kernels.hopper.backward", backward.default)
@@ -69,14 +77,15 @@ KINDS = {
     "narrow": _twin(hopper.narrow),
     "low": _twin(hopper.low),
     "small": _twin(hopper.small),
-    "fp8_weights": _twin(hopper.fp8_weights),
-    "tiny": Kind({"ampere": Source("build_kernels.ampere.forward", ampere.tiny)}, takes_variants=True),
+    "fp8_weights": _twin(hopper.fp8_weights, never=_PLAIN),
+    "tiny": Kind({"ampere": Source("build_kernels.ampere.forward", ampere.tiny)}, takes_variants=True, never=_PLAIN),
     "decode": Kind(
         {
             "ampere": Source("build_kernels.ampere.forward", ampere.decode),
             "hopper": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL),
         },
         takes_variants=True,
+        never=_DENSE,
     ),
     "backward": Kind(
         {
@@ -85,7 +94,9 @@ KINDS = {
         },
         takes_variants=True,
     ),
-    "backward_tiny": Kind({"ampere": replace(_AMPERE_PASS, default=ampere_backward.tiny)}, takes_variants=True),
+    "backward_tiny": Kind(
+        {"ampere": replace(_AMPERE_PASS, default=ampere_backward.tiny)}, takes_variants=True, never=_PLAIN
+    ),
     "backward_dq": Kind({"hopper": _PASS}, takes_variants=True),
     "backward_dv": Kind({"hopper": _PASS}, takes_variants=True),
     "backward_norm": Kind(
@@ -108,15 +119,14 @@ KINDS = {
 def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     """The tuning of a kernel, a frozen dataclass. Raises ValueError if the kernel cannot be built."""
     require(spec.kind in KINDS, f"there is no kind {spec.kind!r}")
-    require(spec.arch in KINDS[spec.kind].sources, f"there is no {spec.kind} kernel for {spec.arch}")
-    may_be_custom = KINDS[spec.kind].takes_variants and spec.kind not in ("fp8_weights", "tiny", "backward_tiny")
-    require(not spec.variant or may_be_custom, f"a {spec.kind} kernel takes no variant")
-    require(not spec.general or may_be_custom, f"a {spec.kind} kernel is never general")
-    is_listed = may_be_custom and spec.kind not in ("decode", "narrow", "low", "small")
-    require(not spec.sparse or is_listed, f"a {spec.kind} kernel is never sparse")
+    kind = KINDS[spec.kind]
+    require(spec.arch in kind.sources, f"there is no {spec.kind} kernel for {spec.arch}")
+    require(not spec.variant or kind.can_be("variant"), f"a {spec.kind} kernel takes no variant")
+    require(not spec.general or kind.can_be("general"), f"a {spec.kind} kernel is never general")
+    require(not spec.sparse or kind.can_be("sparse"), f"a {spec.kind} kernel is never sparse")
     require(spec.biased or not spec.general, "a general kernel is biased too")
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
-    source = KINDS[spec.kind].sources[spec.arch]
+    source = kind.sources[spec.arch]
     tuning = replace(source.default(spec), **overrides)
     try:
         tuning.check(spec)

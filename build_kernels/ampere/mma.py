@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32
 
 from build_kernels.device.arithmetic import PTX_TYPES
-from build_kernels.device.fragments import STEP_BYTES, WARP_ROWS, Accumulator, Fragment, Rows
+from build_kernels.device.fragments import STEP_BYTES, WARP_ROWS, Accumulator, Fragment, Rows, load_matrices
 from build_kernels.device.memory import store
 from build_kernels.device.shared import LINE, Tile
 from build_kernels.device.threads import lane_index
@@ -75,11 +75,10 @@ class Part:
         lane = afresh(lane_index())
         row_half, column_half = (lane >> 3 & 1, lane >> 4) if rows_first else (lane >> 4, lane >> 3 & 1)
         own = self._offset(lane & 7, column_half) + row_half * (self.period * LINE)
-        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * down}.shared.b16 {operands(0, 4)}, [$4];"
 
         def square(across: int, step: int) -> Sequence[Int32]:
             address = self._address(own, step, across) if down else self._address(own, across, step)
-            return list(ptx(text, address, out=[Int32] * 4))
+            return load_matrices(address, transposed=down)
 
         return square
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,16 +9,15 @@ from cutlass import Int32
 
 from build_kernels.ampere.mma import Part, Strips, multiply, own_rows
 from build_kernels.attention.backward.arguments import PassArguments
-from build_kernels.attention.backward.changed_weights import ChangedWeights
+from build_kernels.attention.backward.changed_weights import ChangedWeights, RowSums
 from build_kernels.attention.backward.schedule import ExtremesScheduler, Geometry, Work
 from build_kernels.attention.backward.weights import Share
 from build_kernels.attention.changes import Custom
-from build_kernels.device.arithmetic import fold
-from build_kernels.device.fragments import ROW_LANES, WARP_ROWS, Rows, thread_columns
+from build_kernels.device.fragments import WARP_ROWS, thread_columns
 from build_kernels.device.outlet import Desk
 from build_kernels.device.shared import SharedMemory, Tile
-from build_kernels.device.threads import WARP, across, follow_previous_launch, sync_block, uniform, warp_index
-from build_kernels.device.tracing import Registers, when
+from build_kernels.device.threads import WARP, follow_previous_launch, sync_block, uniform, warp_index
+from build_kernels.device.tracing import when
 from build_kernels.feeds.chunks import Copier, Ring, commit, land
 from build_kernels.feeds.rows import RowSource
 from fmha_runtime.packs.manifest import Spec
@@ -55,12 +53,7 @@ class Kernel:
     def _add_up(self, arguments: NormArguments, custom: Custom, read: Callable[[], Work]) -> None:
         work, copier, first_row = read(), Copier(self.threads), warp_index() * WARP_ROWS
         share = Share(self.geometry, first_row, WARP_ROWS, own_rows(first_row, WARP_ROWS), thread_columns())
-        weigher, sums = ChangedWeights(share, arguments, self.spec, custom, None), Registers(len(share.rows))
-
-        def add(weights: Rows, _dscores: Rows | None) -> None:
-            sums.assign(total + fold(operator.add, row) for total, row in zip(sums, weights, strict=True))
-
-        sums.assign([0.0] * len(sums))
+        weigher, sums = ChangedWeights(share, arguments, self.spec, custom, None), RowSums(share)
         weigher.begin(work)
         copier.start_run(self.q[0], arguments.q_rows, (work.held_batch, work.held_row, work.held_head), work.used)
         for step in work.steps(self.tile_k, custom.lists):
@@ -74,6 +67,6 @@ class Kernel:
             scores.fill(0.0)
             left, right = Part(self.q[0], first_row).as_left(), Part(self.k[0]).as_right()
             multiply(scores, left, right, self.spec.head_dim, self.spec.dtype)
-            weigher.finish(add)
+            weigher.finish(sums.add)
             sync_block()
-        weigher.renormalise(work, [across(ROW_LANES, operator.add, total) for total in sums])
+        weigher.renormalise(work, sums.totals())

@@ -10,11 +10,11 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from build_kernels.attention.scores import Change, Held, Locate, Patch
 from build_kernels.device.arithmetic import fma, unpack
-from build_kernels.device.fragments import WARP_ROWS
+from build_kernels.device.fragments import WARP_ROWS, load_matrices
 from build_kernels.device.memory import Array, load, load_half, store_half
 from build_kernels.device.shared import SharedMemory
 from build_kernels.device.threads import WARP, address_from_lane, lane_index, sync_warp, thread_index
-from build_kernels.device.tracing import Pointer, Value, afresh, clamp, either, minimum, operands, ptx, when, where
+from build_kernels.device.tracing import Pointer, Value, afresh, clamp, either, minimum, ptx, when, where
 
 _CHUNK_KEYS = 8
 
@@ -145,7 +145,6 @@ class _Stage:
         sync_warp()
         lane = afresh(lane_index())
         row, row_half, column_half = lane & 7, lane >> 3 & 1, lane >> 4
-        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * self._held.holds_keys}.shared.b16 {operands(0, 4)}, [$4];"
         squares: list[list[Float32]] = []
 
         def read(r: int, i: int) -> Float32:
@@ -154,7 +153,7 @@ class _Stage:
                     place = self._place(16 * square, 8 * column_half + row, 0, row_half)
                 else:
                     place = self._place(0, 8 * row_half + row, 2 * square, column_half)
-                squares.append(unpack(ptx(text, place, out=[Int32] * 4), dtype))
+                squares.append(unpack(load_matrices(place, transposed=self._held.holds_keys), dtype))
             return squares[i // 4][2 * (i & 2) + 2 * r + i % 2]
 
         return read

@@ -66,6 +66,17 @@ def thread_columns() -> Columns:
     return Columns((thread_index() & 3) * 2, 8)
 
 
+def load_matrices(row: Int32, *, transposed: bool) -> list[Int32]:
+    """A word of each of four 8 x 8 matrices of 16-bit numbers. Each lane gives the shared address of one row."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {operands(0, 4)}, [$4];"
+    return list(ptx(text, row, out=[Int32] * 4))
+
+
+def store_matrices(row: Int32, words: Sequence[Int32]) -> None:
+    """The reverse of `load_matrices`."""
+    ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", row, *words)
+
+
 def _interleave(rows: Rows, run: int = 2) -> list[Float32]:
     return [row[i + j] for i in range(0, len(rows[0]), run) for row in rows for j in range(run)]
 
@@ -117,5 +128,4 @@ class Fragment(Registers):
     def store(self, tile: Tile, place: Int32) -> None:
         for step in range(self.steps):
             chunk = (place ^ step % 4 * STEP_BYTES) + tile.line(0, step // 4)
-            words = (self[4 * step + i] for i in range(4))
-            ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", chunk, *words)
+            store_matrices(chunk, [self[4 * step + i] for i in range(4)])

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from cutlass import Int32
 
+from build_kernels.device.fragments import load_matrices, store_matrices
 from build_kernels.device.memory import load_words, store
 from build_kernels.device.pipeline import Cursor, Ring
 from build_kernels.device.shared import LINE, SharedMemory, Tile, publish_to_async_units
 from build_kernels.device.threads import WARP, WARPGROUP, lane_index, sync_warp, thread_index
-from build_kernels.device.tracing import Value, loop, operands, ptx, where
+from build_kernels.device.tracing import Value, loop, ptx, where
 from build_kernels.feeds.cache import CacheLoader
 from fmha_runtime.dtypes import FP8
 
@@ -51,7 +52,6 @@ def _transpose_tile(values: Tile, turned: Tile, batch: int) -> None:
     first_bytes = where(lane < 16, 0x6420, 0x7531)
     row = 16 * warp + 2 * (lane & 7) + ((lane >> 2 ^ lane >> 3) & 1)
     sources, targets = values.chunk(lane, warp), turned.chunk(row, lane >> 4)
-    read = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {operands(0, 4)}, [$4];"
 
     def address(tile: Tile, first: Int32, row: Value, column: Value) -> Int32:
         return (first ^ (column & LINE - 1)) + (row * LINE + (column >> 7) * tile.panel_bytes)
@@ -59,15 +59,16 @@ def _transpose_tile(values: Tile, turned: Tile, batch: int) -> None:
     columns = range(0, values.columns, 64)
     for key in loop(0, values.rows, WARP):
         for i in range(0, len(columns), batch):
-            loaded = {c: ptx(read, address(values, sources, key, c), out=[Int32] * 4) for c in columns[i : i + batch]}
+            loaded = {
+                c: load_matrices(address(values, sources, key, c), transposed=True) for c in columns[i : i + batch]
+            }
             for column, words in loaded.items():
                 rows = [
                     ptx("prmt.b32 $0, $1, $2, $3;", *words[half : half + 2], picked, out=Int32, pure=True)
                     for half in (0, 2)
                     for picked in (first_bytes, first_bytes ^ 0x1111)
                 ]
-                target = address(turned, targets, column, key)
-                ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {operands(1, 4)};", target, *rows)
+                store_matrices(address(turned, targets, column, key), rows)
 
 
 def _widen_tile(narrow: Tile, wide: Tile, batch: int) -> None:

@@ -17,7 +17,6 @@ bias, a pass that gives no gradient comes first, and adds up the weights of rows
 
 from __future__ import annotations
 
-import operator
 from dataclasses import make_dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,22 +24,22 @@ from typing import Any
 from cutlass import Int32
 
 from build_kernels.attention.backward.arguments import PassArguments
-from build_kernels.attention.backward.changed_weights import ChangedWeights
+from build_kernels.attention.backward.changed_weights import ChangedWeights, RowSums
 from build_kernels.attention.backward.schedule import ExtremesScheduler, Geometry, Scheduler, Step, Work, each_work
 from build_kernels.attention.backward.weights import Share, Weights, kept
 from build_kernels.attention.bias import Staging
 from build_kernels.attention.changes import Custom
 from build_kernels.attention.results import store_row
-from build_kernels.device.arithmetic import fold, pack
-from build_kernels.device.fragments import ROW_LANES, Accumulator, Fragment, Rows, thread_columns, thread_rows
+from build_kernels.device.arithmetic import pack
+from build_kernels.device.fragments import Accumulator, Fragment, Rows, thread_columns, thread_rows
 from build_kernels.device.memory import Array
 from build_kernels.device.pipeline import Cursor, Ring, Stage
 from build_kernels.device.queue import Queue
 from build_kernels.device.roles import Role, Turns, run_roles
 from build_kernels.device.shared import SharedMemory, Tile, publish_to_async_units
-from build_kernels.device.threads import WARPGROUP, across, follow_previous_launch, sync_warp, uniform
+from build_kernels.device.threads import WARPGROUP, follow_previous_launch, sync_warp, uniform
 from build_kernels.device.tma import TensorMap
-from build_kernels.device.tracing import Registers, Value, Variable, either, when, where
+from build_kernels.device.tracing import Value, Variable, either, when, where
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.backward_loader import Feed, Loader, Statistics
 from build_kernels.hopper.backward_sender import Sender
@@ -256,16 +255,15 @@ class NormingGroup(Group):
 
     def __init__(self, kernel: Kernel, arguments: Any, custom: Custom, group: Int32) -> None:
         super().__init__(kernel, arguments, custom, group)
-        self.sums = Registers(len(self.share.rows))
-        self.sums.assign([0.0] * len(self.sums))
+        self.sums = RowSums(self.share)
 
     def round(self, weights: Rows, dscores: Rows | None) -> None:
-        self.sums.assign(total + fold(operator.add, row) for total, row in zip(self.sums, weights, strict=True))
+        self.sums.add(weights, dscores)
 
     def conclude(self, busy: Value) -> None:
         with when(busy):
-            self.weigher.renormalise(self.work(), [across(ROW_LANES, operator.add, total) for total in self.sums])
-            self.sums.assign([0.0] * len(self.sums))
+            self.weigher.renormalise(self.work(), self.sums.totals())
+            self.sums.clear()
 
 
 class SummingGroup(Group):

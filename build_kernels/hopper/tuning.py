@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from build_kernels.limits import (
     SHARED_BYTES,
+    forward_types,
     is_wide,
     require,
     require_head_dims,
@@ -73,7 +74,8 @@ class ForwardTuning:
         total = 1024 + self.q_stages * tile_bytes(self.tile_q, spec.head_dim, spec.dtype)
         total += self.stages * (tile_bytes(*keys, spec.kv_dtype) + tile_bytes(*values, spec.kv_dtype))
         total += self.wide_stages * tile_bytes(*keys, spec.dtype) * (spec.kv_dtype != spec.dtype)
-        converted = tile_bytes(*values[::-1], FP8) if spec.kind == "fp8_weights" else tile_bytes(*values, "float16")
+        is_transposed = forward_types(spec).weights == FP8
+        converted = tile_bytes(*values[::-1], FP8) if is_transposed else tile_bytes(*values, "float16")
         total += self.wide_stages * converted * (spec.kv_dtype == FP8)
         total += 2 * self.tile_q * self.tile_k * self.stages_bias
         return total + 128 * (self.tile_k + 4 * RELAYED_FLOATS) * spec.values_in_keys
@@ -93,7 +95,7 @@ class ForwardTuning:
             require_head_dims(spec)
         groups, helpers = self.tile_q // 64, 1 + self.widening_groups(spec)
         require(self.tile_q % 64 == 0 and 1 <= groups <= 4, "tile_q is 64, 128, 192 or 256")
-        is_coarse = spec.kind == "fp8_weights"
+        is_coarse = forward_types(spec).weights == FP8
         require(not is_coarse or spec.dtype == FP8, "fp8_weights is for float8_e4m3fn queries")
         step = 32 if is_coarse or (spec.kv_dtype == FP8 and any(d % 128 for d in dims)) else 16
         require(0 < self.tile_k <= 256 and self.tile_k % step == 0, f"tile_k is a multiple of {step} up to 256")
@@ -141,7 +143,7 @@ def low(spec: Spec) -> ForwardTuning:
     """For 128 tokens, as in BERT, which would leave a third warpgroup idle."""
     if max(spec.head_dim, spec.value_dim) <= 64 and spec.kv_dtype != FP8:
         return replace(prefill(spec), tile_q=128, stages=4, helper_registers=56)
-    return prefill(replace(spec, head_dim=max(spec.head_dim, 128)))
+    return prefill(replace(spec, head_dim=max(spec.head_dim, 128)))  # from that head dim up, there are two
 
 
 def small(spec: Spec) -> ForwardTuning:

@@ -34,8 +34,14 @@ def measure(kernel: Kernel) -> Verdict:
     spec = kernel.spec
     if spec.variant:
         return _variant(kernel)
-    keys = kernel.tile_k - 1 if spec.kind in SMALLER_TILES else TINY_TOKENS - 1 if "tiny" in spec.kind else _KEYS
-    return (_backward if spec.kind.startswith("backward") else _forward)(_Inputs.random(spec, keys))
+    return (_backward if spec.kind.startswith("backward") else _forward)(_Inputs.random(spec, *_sizes(kernel)))
+
+
+def _sizes(kernel: Kernel) -> tuple[int, int]:
+    """The counts of keys and of sequences that make the planner choose it."""
+    if kernel.spec.kind in ("tiny", "backward_tiny"):
+        return TINY_TOKENS - 1, TINY_HEADS * driver.device().card.sms
+    return kernel.tile_k - 1 if kernel.spec.kind in SMALLER_TILES else _KEYS, 1
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,15 @@ class _Inputs:
     k: Floats
     v: Floats
     dout: Floats
+    copies: int
+    """Of it in a dense batch."""
 
     @classmethod
-    def random(cls, spec: Spec, keys: int) -> _Inputs:
+    def random(cls, spec: Spec, keys: int, copies: int = 1) -> _Inputs:
         random, queries = np.random.default_rng(0).standard_normal, KINDS[spec.kind]
         q, dout = (round_to(random((queries, _HEADS, dim)), spec.dtype) for dim in (spec.head_dim, spec.value_dim))
         k, v = (round_to(random((keys, _KV_HEADS, dim)), spec.kv_dtype) for dim in (spec.head_dim, spec.value_dim))
-        return cls(spec, q, k, k[..., : spec.value_dim] if spec.values_in_keys else v, dout)
+        return cls(spec, q, k, k[..., : spec.value_dim] if spec.values_in_keys else v, dout, copies)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -82,8 +90,7 @@ class _Inputs:
         return {"block_counts": np.array([2, 2], np.int32), "block_indices": indices} if self.spec.sparse else {}
 
     def batch(self, array: Floats) -> Floats:
-        """Of the one sequence, or of as many copies as make the planner choose a tiny kernel."""
-        return np.repeat(array[None], TINY_HEADS * driver.device().card.sms if "tiny" in self.spec.kind else 1, 0)
+        return np.repeat(array[None], self.copies, 0)
 
     def upload_options(self) -> dict[str, Any]:
         return self.options | {

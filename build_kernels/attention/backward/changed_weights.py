@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -18,9 +19,10 @@ from build_kernels.attention.scores import Held, Patch
 from build_kernels.attention.softmax import Scores
 from build_kernels.attention.variant_scores import points
 from build_kernels.attention.variants import Evaluation
-from build_kernels.device.arithmetic import LOG2_E, absolute, fma, log2, product
+from build_kernels.device.arithmetic import LOG2_E, absolute, fma, fold, log2, product
+from build_kernels.device.fragments import ROW_LANES, Rows
 from build_kernels.device.memory import load, load_words, store
-from build_kernels.device.threads import any_lane
+from build_kernels.device.threads import across, any_lane
 from build_kernels.device.tracing import Registers, afresh, either, when, where
 from fmha_runtime.packs.manifest import Spec
 
@@ -137,3 +139,20 @@ class ChangedWeights(Weights):
     def _dscore(self, r: int, i: int, weight: Float32, gradient: Float32) -> Float32:
         """Where its score is -inf, a variant's derivative may be anything."""
         return where(weight == 0.0, 0.0, weight * gradient) if self._custom.defines("score") else weight * gradient
+
+
+class RowSums(Registers):
+    """This thread's part of the sum of each held query's weights."""
+
+    def __init__(self, share: Share) -> None:
+        super().__init__(len(share.rows))
+        self.clear()
+
+    def clear(self) -> None:
+        self.assign([0.0] * len(self))
+
+    def add(self, weights: Rows, _dscores: Rows | None) -> None:
+        self.assign(total + fold(operator.add, row) for total, row in zip(self, weights, strict=True))
+
+    def totals(self) -> list[Float32]:
+        return [across(ROW_LANES, operator.add, total) for total in self]
