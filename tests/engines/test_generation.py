@@ -26,8 +26,8 @@ OURS = {"vllm": "CUSTOM", "sglang": "fmha_aot"}
 THEIRS = {"vllm": ("FLASH_ATTN", "TRITON_ATTN"), "sglang": ("fa3", "triton")}
 PATIENCE_SECONDS = 600
 MARGIN = 1.25
-"""The mean gaps of equally exact back ends differ by chance. And over an fp8 cache, vLLM's own two agree with each
-other better than with float32, to which ours is nearer."""
+"""The mean gaps of equally exact back ends differ by chance. And over an fp8 cache, vLLM's own two round the
+weights alike, so they agree with each other better than with float32, to which ours is nearer."""
 
 
 @dataclass(frozen=True)
