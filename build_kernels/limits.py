@@ -44,6 +44,11 @@ def require_listed_tiles(spec: Spec, **tiles: int) -> None:
         )
 
 
+def require_kept(knob: str, columns: int, dim: int, dtype: str) -> None:
+    step = 32 // ITEM_BYTES[dtype]
+    require(columns in range(0, dim + 1, step), f"{knob} is a multiple of {step} up to {dim}")
+
+
 def tile_bytes(rows: int, columns: int, dtype: str) -> int:
     """In shared memory, rows are padded to whole 128-byte lines."""
     return rows * -(-columns * ITEM_BYTES[dtype] // 128) * 128

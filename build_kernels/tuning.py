@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,8 +23,8 @@ class Source:
     module: str
     """Defines `Kernel`."""
     default: Callable[[Spec], Any]
-    frugal: Mapping[str, int] = field(default_factory=dict)
-    """The defaults that give way, and how far, when overrides need their registers or shared memory."""
+    frugal: Mapping[str, int | str] = field(default_factory=dict)
+    """The defaults that give way in turn, and how far, when overrides need their registers or shared memory."""
     companions: Callable[[Spec], list[Spec]] = lambda spec: []
     """The kernels that are built along with it."""
 
@@ -62,7 +63,7 @@ def _twin(default: Callable[[Spec], Any], never: tuple[str, ...] = _DENSE) -> Ki
     return Kind({"hopper": Source("build_kernels.hopper.forward", default)}, takes_variants=True, never=never)
 
 
-_PASS = Source("build_kernels.hopper.backward", backward.default)
+_PASS = Source("build_kernels.hopper.backward", backward.default, backward.FRUGAL)
 _AMPERE_PASS = Source("build_kernels.ampere.backward", ampere_backward.default, companions=ampere_backward.companions)
 
 KINDS = {
@@ -128,10 +129,11 @@ def tuning_for(spec: Spec, overrides: Mapping[str, Any]) -> Any:
     require(spec.dtype in ITEM_BYTES and spec.kv_dtype in ITEM_BYTES, "the dtype is unknown")
     source = kind.sources[spec.arch]
     tuning = replace(source.default(spec), **overrides)
-    try:
-        tuning.check(spec)
-    except ValueError:
-        less = {knob: min(value, getattr(tuning, knob)) for knob, value in source.frugal.items()}
-        tuning = replace(tuning, **{**less, **overrides})
-        tuning.check(spec)
+    for knob, value in source.frugal.items():
+        with suppress(ValueError):
+            tuning.check(spec)
+            return tuning
+        less = value if isinstance(value, str) else min(value, getattr(tuning, knob))
+        tuning = replace(tuning, **{knob: less, **overrides})
+    tuning.check(spec)
     return tuning

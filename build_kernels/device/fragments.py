@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -121,11 +121,16 @@ class Fragment(Registers):
 
     @staticmethod
     def place(first_row: Value) -> Int32:
-        """Where this thread stores its first step, in a tile whose rows from `first_row` on are the fragment's."""
+        """Where this thread's first step lies, in a tile whose rows from `first_row` on are the fragment's."""
         row = first_row + (thread_index() >> 5 & 3) * 16 + (lane_index() & 15)
         return row * LINE + ((lane_index() >> 4 ^ row & 7) << 4)
 
+    def load(self, tile: Tile, place: Int32) -> None:
+        self.assign(word for chunk in self._chunks(tile, place) for word in load_matrices(chunk, transposed=False))
+
     def store(self, tile: Tile, place: Int32) -> None:
-        for step in range(self.steps):
-            chunk = (place ^ step % 4 * STEP_BYTES) + tile.line(0, step // 4)
+        for step, chunk in enumerate(self._chunks(tile, place)):
             store_matrices(chunk, [self[4 * step + i] for i in range(4)])
+
+    def _chunks(self, tile: Tile, place: Int32) -> Iterator[Int32]:
+        return ((place ^ step % 4 * STEP_BYTES) + tile.line(0, step // 4) for step in range(self.steps))

@@ -25,7 +25,7 @@ from build_kernels.feeds.cache import Reader
 from build_kernels.hopper import wgmma
 from build_kernels.hopper.buffers import Buffers, HopperArguments, picks_of
 from build_kernels.hopper.follower import Leader
-from build_kernels.hopper.tuning import EAGER, OVERLAPPED, PAIRED
+from build_kernels.hopper.tuning import EAGER, OVERLAPPED, STAGGERED
 from fmha_runtime.dtypes import FP8
 
 
@@ -33,7 +33,8 @@ class Group:
     def __init__(self, buffers: Buffers, arguments: HopperArguments, custom: Custom, group: Int32) -> None:
         spec, tile_k, is_gathered = buffers.spec, buffers.tuning.tile_k, arguments.gathering.is_on != 0
         self.buffers, self.order = buffers, buffers.tuning.order
-        self.turns = Turns(group, 1 if self.order == OVERLAPPED else buffers.groups)
+        self.turns = Turns(group, buffers.groups if self.order != OVERLAPPED or buffers.tuning.turns else 1)
+        self.is_paired = self.order not in (OVERLAPPED, EAGER)
         self.queue, self.tiles = Cursor(buffers.queue.ring), Variable(0)
         self.q_ring = Cursor(buffers.q_loader.ring, group)
         self.keys, self.values = Reader(buffers.keys, is_gathered), Reader(buffers.values, is_gathered)
@@ -42,6 +43,7 @@ class Group:
             self.key_parts.append((Reader(buffers.values, is_gathered), 0))
         self.leader = Leader(buffers.relay) if buffers.relay else None
 
+        self.kept = Fragment(buffers.tuning.kept, spec.dtype) if buffers.tuning.kept else None
         self.scores = Accumulator(tile_k)
         self.weights = self.new_weights = Fragment(tile_k, buffers.types.weights)
         if self.order == OVERLAPPED:
@@ -90,7 +92,7 @@ class Group:
         self.scorer.request(self.work, tile)
         self.decide(tile)
         self.start_products(tile > 1, self.start_scores)
-        if self.order == PAIRED:
+        if self.is_paired:
             self.await_output(later=len(self.key_parts))
         self.await_scores(tile, later=int(self.order == OVERLAPPED))
         self.softmax.update(self.rescale)
@@ -109,7 +111,7 @@ class Group:
         if more and self.order == OVERLAPPED:
             self.first_softmax(later=1)
         if self.order != EAGER:
-            self.await_output(later=len(self.key_parts) if more and self.order == PAIRED else 0)
+            self.await_output(later=len(self.key_parts) if more and self.is_paired else 0)
         self.joiner.write(Work.read(done.address), self.output, prepared)
         done.free.arrive()
         if more and self.order != OVERLAPPED:
@@ -135,15 +137,17 @@ class Group:
         return Work.read(self.queue.latest.address)
 
     def start_first_scores(self) -> None:
-        self.q_ring.next_full()
+        stage = self.q_ring.next_full()
+        if self.kept:
+            self.kept.load(self.buffers.q_loader.tile.at(stage.address), Fragment.place(0))
         self.start_scores()
 
     def start_scores(self) -> None:
         queries = self.buffers.q_loader.tile.at(self.q_ring.latest.address)
         for index, (reader, first_column) in enumerate(self.key_parts):
             keys = reader.next()
-            part = queries.part(first_column, keys.columns)
-            wgmma.multiply(self.scores, wgmma.Operand(part), wgmma.Operand(keys), accumulate=index > 0)
+            part = wgmma.Operand(queries.part(first_column, keys.columns), kept=None if first_column else self.kept)
+            wgmma.multiply(self.scores, part, wgmma.Operand(keys), accumulate=index > 0)
 
     def await_scores(self, tile: Value, later: int) -> None:
         self.scorer.fetch(self.work, tile)
@@ -185,7 +189,7 @@ class Group:
 
     def start_output(self, accumulate: Value) -> None:
         values = wgmma.Operand(self.values.next(), down=self.weights.dtype != FP8)
-        wgmma.multiply(self.output, self.weights, values, accumulate)
+        wgmma.multiply(self.output, self.weights, values, accumulate, lingers=self.order == STAGGERED)
 
     def await_output(self, later: int) -> None:
         wgmma.wait(self.output, later=later)

@@ -10,6 +10,7 @@ from build_kernels.limits import (
     is_wide,
     require,
     require_head_dims,
+    require_kept,
     require_listed_tiles,
     require_mask_tile,
     require_shared_memory,
@@ -22,9 +23,6 @@ from fmha_runtime.packs.manifest import Spec
 IN_FLIGHT_BYTES = 96 << 10
 """Of the cache, for each SM in decode. More makes memory less efficient, and less leaves it waiting for small pages."""
 
-FRUGAL = {"stages": 2, "helper_registers": 40, "wideners": 1}
-FRUGAL_PREFILL = {"tile_q": 128, "q_stages": 1}
-
 LEADER_COLUMNS = 256
 """Of MLA's output. A follower takes the rest."""
 FOLLOWER_REGISTERS = 184
@@ -36,8 +34,13 @@ PAIRED = "paired"
 OVERLAPPED = "overlapped"
 """Q K, then P V, under which the softmax runs. It needs registers for a second tile of weights."""
 EAGER = "eager"
-"""As `PAIRED`, but P V ends before Q K starts. The next keys may need its stage, or the scores its registers."""
-ORDERS = (PAIRED, OVERLAPPED, EAGER)
+"""As `PAIRED`, but P V ends before Q K starts. The next keys may need its stage."""
+STAGGERED = "staggered"
+"""As `PAIRED`, but Q K starts in the last step of P V, when the scores can have most of the weights' registers."""
+ORDERS = (PAIRED, OVERLAPPED, EAGER, STAGGERED)
+
+FRUGAL = {"stages": 2, "helper_registers": 40, "wideners": 1}
+FRUGAL_PREFILL: dict[str, int | str] = {"kept": 0, "tile_q": 128, "q_stages": 1, "order": PAIRED}
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class ForwardTuning:
     prefetchers: int = 0
     """How many loaders, V's first, bring each tile into L2 while they wait for a stage."""
     stages_bias: bool = False
+    turns: bool = False
+    """Warpgroups take turns in the order `OVERLAPPED` too."""
+    kept: int = 0
+    """Columns of Q that stay in registers."""
 
     def widening_groups(self, spec: Spec) -> int:
         return min(self.wideners, (spec.kv_dtype == FP8) + (spec.kv_dtype != spec.dtype))
@@ -102,6 +109,7 @@ class ForwardTuning:
         require_mask_tile(spec, "tile_k", self.tile_k, self.stages_bias)
         require_listed_tiles(spec, tile_q=self.tile_q, tile_k=self.tile_k)
         require(self.order in ORDERS, f"order is one of {', '.join(ORDERS)}")
+        require_kept("kept", self.kept, min(spec.head_dim, LEADER_COLUMNS), spec.dtype)
         require(2 <= self.stages <= 8, "stages is 2 to 8")
         require(1 <= self.q_stages <= 2 and 1 <= self.wide_stages <= 4, "q_stages is 1 or 2, and wide_stages 1 to 4")
         require(self.helper_registers in range(24, 73, 8), "helper_registers is a multiple of 8 from 24 to 72")
@@ -109,7 +117,7 @@ class ForwardTuning:
         require(self.widening_groups(spec) < 2 or self.tile_q == 64, "two wideners need a tile_q of 64")
         require_shared_memory(self.shared_bytes(spec))
         weights = self.tile_k * (1 + (self.order == OVERLAPPED)) // (8 if is_coarse else 4)
-        held = self.tile_k // 2 + weights + self.columns(spec)[1] // 2
+        held = self.tile_k // 2 + weights + self.columns(spec)[1] // 2 + self.kept * ITEM_BYTES[spec.dtype] // 8
         pool = 512 // self.warpgroups(spec) // 8 * 8 * self.warpgroups(spec) - FOLLOWER_REGISTERS * spec.values_in_keys
         budget = min((pool - self.helper_registers * helpers) // groups, 248) - 16
         require(held <= budget, f"the tiles take {held} registers in each thread, and there are {budget}")
@@ -131,7 +139,7 @@ def _over_fp8(spec: Spec, dim: int) -> ForwardTuning:
 
 def fp8_weights(spec: Spec) -> ForwardTuning:
     """The registers hold a tile of scores or one of weights beside an output of 256 columns, but not both."""
-    return ForwardTuning(128, 128, EAGER, helper_registers=24)
+    return ForwardTuning(128, 128, STAGGERED, helper_registers=24)
 
 
 def narrow(spec: Spec) -> ForwardTuning:
@@ -172,11 +180,15 @@ def _unstaged(spec: Spec) -> ForwardTuning:
         return ForwardTuning(192, 128, PAIRED, stages=3, q_stages=2, helper_registers=32)
     if dim <= 96 and not (spec.sparse or spec.biased):
         return ForwardTuning(192, 112 if dim <= 80 else 96, PAIRED, q_stages=2, helper_registers=32)
+    if dim <= 128 and not spec.biased:
+        tuning = ForwardTuning(128, 128, OVERLAPPED, q_stages=2, helper_registers=56)
+        return tuning if spec.sparse else replace(tuning, turns=True, kept=16)
     if spec.value_dim <= 128 and spec.head_dim <= 192:
-        roomy = dim <= 128 and not spec.biased
-        return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128), helper_registers=56 if roomy else 40)
+        return ForwardTuning(128, 128, OVERLAPPED, q_stages=1 + (dim <= 128))
     if dim <= 160 and not spec.biased:
         return ForwardTuning(128, 64, OVERLAPPED, q_stages=2)
+    if spec.head_dim == spec.value_dim == 256 and not (spec.sparse or spec.biased):
+        return ForwardTuning(128, 64, OVERLAPPED, turns=True)
     return ForwardTuning(128, 64 if spec.sparse else 80, PAIRED)
 
 

@@ -24,6 +24,8 @@ class Operand:
 
     tile: Tile
     down: bool = False
+    kept: Fragment | None = None
+    """A left operand's first columns. In registers they spare shared memory, which bounds narrow products."""
 
     @property
     def steps(self) -> int:
@@ -37,16 +39,24 @@ class Operand:
         return ((self.tile.address & 0x3FFFF) >> 4) + ((offset >> 4) + (self.tile.panel_bytes >> 4 << 16))
 
 
-def multiply(result: Accumulator, left: Fragment | Operand, right: Operand, accumulate: Value = False) -> None:
-    """Starts `result (+)= left @ right` as one group, which `wait` later waits for."""
+def multiply(
+    result: Accumulator, left: Fragment | Operand, right: Operand, accumulate: Value = False, *, lingers: bool = False
+) -> None:
+    """Starts `result (+)= left @ right`, which `wait` later waits for. One that `lingers` returns in its last step."""
+    fragment = left if isinstance(left, Fragment) else left.kept
     _pin(result)
-    if isinstance(left, Fragment):
-        _pin(left)
+    if fragment:
+        _pin(fragment)
     ptx("wgmma.fence.sync.aligned;")
     for step in range(right.steps):
+        if lingers and step == right.steps - 1:
+            ptx("wgmma.commit_group.sync.aligned;")
+        source = fragment if fragment and step < fragment.steps else left
         for span in result.spans:
-            _step(result, span, left, right, step, Boolean(True if step else accumulate))
+            _step(result, span, source, right, step, Boolean(True if step else accumulate))
     ptx("wgmma.commit_group.sync.aligned;")
+    if lingers:
+        ptx("wgmma.wait_group.sync.aligned 1;")
 
 
 def wait(result: Accumulator, *, later: int = 0) -> None:

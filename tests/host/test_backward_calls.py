@@ -58,7 +58,8 @@ def test_refusals_launch_nothing(cu, complaint):
 def test_wide_heads_take_more_passes(cu):
     assert kinds(**good(dim=128)) == ["backward_prepare", "backward"]
     assert kinds(**good(dim=136)) == ["backward_prepare", "backward", "backward_dq"]
-    assert kinds(**good(dim=168)) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
+    assert kinds(**good(dim=168)) == ["backward_prepare", "backward", "backward_dq"]
+    assert kinds(**good(dim=168), softcap=30.0) == ["backward_prepare", "backward", "backward_dv", "backward_dq"]
 
 
 def test_packed_rows_with_no_sequence_are_planned(cu):
@@ -89,6 +90,21 @@ def test_every_head_dim_has_a_tuning_for_each_of_its_kernels():
         assert others.get("backward_dv", main).tile == main.tile
 
 
+@pytest.mark.parametrize(
+    ("kind", "knob", "greedy"),
+    [
+        ("forward", "kept", {"tile_k": 144}),
+        ("backward", "first_kept", {"helper_registers": 72}),
+    ],
+)
+def test_columns_kept_in_registers_give_way_to_overrides(kind, knob, greedy):
+    spec = Spec(kind, "sm_90a", "bfloat16", "bfloat16", 128, 128)
+    assert getattr(tuning_for(spec, {}), knob) > 0
+    assert getattr(tuning_for(spec, greedy), knob) == 0
+    with pytest.raises(ValueError, match=f"{knob} is a multiple of 16 up to 128"):
+        tuning_for(spec, {knob: 24})
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a"])
 @pytest.mark.parametrize("flags", [{}, {"biased": True}, {"general": True}, {"sparse": True}, {"variant": "some"}])
 def test_every_card_has_tunings_at_every_head_dim(arch, flags):
@@ -99,6 +115,6 @@ def test_every_card_has_tunings_at_every_head_dim(arch, flags):
 
 
 def test_building_the_main_kernel_builds_all_that_a_call_launches():
-    requests = listing.from_document({"kernels": [{"kind": "backward", "head_dim": 224}]}).requests
+    requests = listing.from_document({"kernels": [{"kind": "backward", "head_dim": 224, "biased": True}]}).requests
     wanted = {f"backward{suffix}" for suffix in ("", "_dv", "_dq", "_prepare", "_fold")}
     assert {request.spec.kind for request in requests} == wanted

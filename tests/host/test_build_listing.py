@@ -341,10 +341,17 @@ def test_the_docs_explain_every_tuning_key():
 
 
 @pytest.mark.parametrize(
-    ("cache", "dim", "overrides"), [(FP8, 128, {"tile_q": 128}), ("bfloat16", 96, {"tile_k": 128})]
+    ("cache", "dim", "overrides", "shrunk"),
+    [(FP8, 128, {"tile_q": 128}, FRUGAL), ("bfloat16", 96, {"tile_k": 128}, {"stages": 2})],
 )
-def test_decodes_defaults_make_room_for_an_override(cache, dim, overrides):
+def test_decodes_defaults_make_just_enough_room_for_an_override(cache, dim, overrides, shrunk):
     spec = Spec("decode", "sm_90a", "bfloat16", cache, dim, dim)
-    assert tuning.tuning_for(spec, overrides) == replace(tuning.tuning_for(spec, {}), **overrides, **FRUGAL)
+    assert tuning.tuning_for(spec, overrides) == replace(tuning.tuning_for(spec, {}), **overrides, **shrunk)
     with pytest.raises(ValueError, match="shared memory"):
         tuning.tuning_for(spec, {**overrides, "stages": 8})
+
+
+def test_the_order_gives_way_to_tiles_that_need_its_registers():
+    spec = Spec("forward", "sm_90a", "bfloat16", "bfloat16", 256, 256)
+    assert tuning.tuning_for(spec, {}).order == "overlapped"
+    assert tuning.tuning_for(spec, {"tile_q": 192, "tile_k": 16}).order == "paired"

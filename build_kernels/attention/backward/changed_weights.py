@@ -43,7 +43,7 @@ class ChangedWeights(Weights):
         self._changes.request(self._patch)
 
     def fetch(self, statistics: Int32) -> None:
-        self._statistics, self._of_columns = statistics + self._place, {}
+        self.locate(statistics)
         self._changes.begin(self._patch())
         self._changes.fetch(self._patch)
 

@@ -79,8 +79,12 @@ class Weights:
 
     def fetch(self, statistics: Value) -> None:
         """A read of shared memory waits behind the products issued before it, so the first offsets are read now."""
-        self._statistics, self._of_columns = statistics + self._place, {}
+        self.locate(statistics)
         self._of_query(OFFSET, 0, min(self._early, self._held.width) - 1)
+
+    def locate(self, statistics: Value) -> None:
+        """Stands for `fetch` and `weigh` where another warpgroup makes the weights."""
+        self._statistics, self._of_columns = statistics + self._place, {}
 
     def weigh(self) -> None:
         self._exponentiate(self._arguments.exponent_scale)
