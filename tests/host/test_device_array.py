@@ -161,9 +161,10 @@ def test_a_used_capsule_and_a_host_array_are_refused(cu):
 def test_borrowed_memory_is_held_until_its_launch_has_ended(cu):
     inputs = qkv()
     alive = weakref.ref(inputs["q"])
+    cu.busy.add(0)
     fmha.attention(**{**inputs, "q": Producer(inputs.pop("q"))})
-    cu.failures["cuEventQuery"] = "NOT_READY"
     fmha.attention(Producer(empty(2, 5, 4, 64)), **inputs)
     assert alive() is not None
+    cu.busy.clear()
     fmha.attention(Producer(empty(2, 5, 4, 64)), **inputs)
     assert alive() is None
