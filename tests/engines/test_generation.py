@@ -25,9 +25,10 @@ ANSWERS = ROOT / "build" / "engines" / "answers"
 OURS = {"vllm": "CUSTOM", "sglang": "fmha_aot"}
 THEIRS = {"vllm": ("FLASH_ATTN", "TRITON_ATTN"), "sglang": ("fa3", "triton")}
 PATIENCE_SECONDS = 600
-MARGIN = 1.25
-"""The mean gaps of equally exact back ends differ by chance. And over an fp8 cache, vLLM's own two round the
-weights alike, so they agree with each other better than with float32, to which ours is nearer."""
+CHANCE = 1.05
+"""The mean gaps of equally exact back ends differ by so much."""
+KINSHIP = 1.25
+"""Two that round alike share an error, as FlashAttention-3 and Triton do over an fp8 cache."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
     theirs: tuple = ()
-    """The default, and another."""
+    """The default, and others."""
     modes: tuple = ("eager", "graphs")
 
     def runs(self, mode):
@@ -69,10 +70,16 @@ CASES = [
     Case("vllm", "window-softcap", "gemma"),
     Case("vllm", "sinks", "mimo"),
     Case("vllm", "alibi", "bloom", theirs=("transformers", "TRITON_ATTN")),
-    Case("vllm", "fp8", settings={"kv_cache_dtype": "fp8"}),
-    Case("vllm", "encoder", "bert", modes=("eager", "compiled")),
+    Case(
+        "vllm",
+        "fp8",
+        settings={"kv_cache_dtype": "fp8"},
+        environment={"VLLM_HAS_FLASHINFER_CUBIN": "1"},  # Hopper needs none, and this spares a probe of the network
+        theirs=(*THEIRS["vllm"], "FLASHINFER"),
+    ),
+    Case("vllm", "encoder", "bert", theirs=(*THEIRS["vllm"], "FLEX_ATTENTION"), modes=("eager", "compiled")),
     Case("vllm", "invariant", environment={"VLLM_BATCH_INVARIANT": "1"}),
-    Case("vllm", "mla", "deepseek", theirs=("FLASH_ATTN_MLA", "FLASHMLA")),
+    Case("vllm", "mla", "deepseek", theirs=("FLASH_ATTN_MLA", "FLASHMLA", "TRITON_MLA")),
     Case("vllm", "mla-fp8", "deepseek", {"kv_cache_dtype": "fp8"}, theirs=("FLASHMLA", "TRITON_MLA")),
     Case("sglang", "plain"),
     Case("sglang", "pages", settings={"page_size": 16}, modes=("graphs",)),
@@ -156,9 +163,10 @@ def gap(one, other):
 def test_an_engine_says_what_it_does_on_its_default(started, case, mode):
     if importlib.util.find_spec(case.engine) is None:
         pytest.skip(f"{case.engine} is not installed")
-    ours, default, other = (started[(case.engine, case.name, *run)].result() for run in case.runs(mode))
-    print(f"{case.engine} {case.name} {mode}: ours {gap(ours, default):.3g}, its other {gap(other, default):.3g}")
-    assert gap(ours, default) <= MARGIN * gap(other, default)
+    ours, default, *others = (started[(case.engine, case.name, *run)].result() for run in case.runs(mode))
+    our_gap, *gaps = (gap(each, default) for each in (ours, *others))
+    print(f"{case.engine} {case.name} {mode}: ours {our_gap:.3g}, its others", *(f"{each:.3g}" for each in gaps))
+    assert our_gap <= CHANCE * max(gaps) and our_gap <= KINSHIP * min(gaps)
     assert ours["cached"] or case.name == "encoder"
     assert ours["accepted"] or case.name != "speculation"
     if case.name == "invariant":
