@@ -31,8 +31,11 @@ from fmha_runtime.commands.bench import PEERS, pattern, report
 from fmha_runtime.commands.bench.cells import SUITES, Cell
 from fmha_runtime.commands.bench.report import OURS, Row
 from fmha_runtime.packs import catalog
+from fmha_runtime.recipes.kernels import SMALLER_TILES
 
 INDEX = "candidates.json"
+TWINS = (*SMALLER_TILES, "fp8_weights")
+"""The planner reaches these only through a `forward` kernel of their own pack."""
 _NAME = re.compile(r"\w[\w=,+-]*")
 
 
@@ -60,7 +63,8 @@ def _build_candidate(fields: dict[str, Any], name: str, tuning: dict[str, Any], 
 
     if not _NAME.fullmatch(name) or name == OURS:
         raise ValueError(f"a name has only letters, digits and _=,+- and is not {OURS!r}")
-    kernels = listing.from_document({"kernels": [{**fields, "tuning": tuning}]})
+    beside = [{**fields, "kind": "forward"}] if fields.get("kind") in TWINS else []
+    kernels = listing.from_document({"kernels": [{**fields, "tuning": tuning}, *beside]})
     folder = f"{name_of(kernels.requests[0].spec)}.{name}"
     built = builder.build(kernels, Store(out / folder, disposable=True), whole=True, jobs=jobs, say=lambda line: None)
     if built.failures:
@@ -101,13 +105,15 @@ class Candidate:
 
     def __init__(self, name: str, folder: Path | None) -> None:
         self.name, own = name, [catalog.Pack.read(folder)] if folder else []
-        self.kernels = [kernel for pack in own for kernel in pack.kernels]
+        self._built = [kernel for pack in own for kernel in pack.kernels]
+        self.kernels = [kernel for kernel in self._built if kernel.spec.kind in TWINS] or self._built
+        """Those on trial."""
         self._packs = catalog.Catalog((*own, *catalog.installed().packs)) if own else None
 
     def serves(self, cell: Cell) -> bool:
         kind = "forward" if cell.phase == "prefill" else cell.phase
         wanted = (kind, cell.dtype, cell.dtype, cell.head_dim, cell.value_dim)
-        specs = [kernel.spec for kernel in self.kernels]
+        specs = [kernel.spec for kernel in self._built]
         return wanted in [(spec.kind, spec.dtype, spec.kv_dtype, spec.head_dim, spec.value_dim) for spec in specs]
 
     def contender(self, mode: str) -> Any:

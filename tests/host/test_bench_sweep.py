@@ -18,6 +18,12 @@ SWEEP = """
 head_dim = 128
 candidates."../up" = {}
 grid = { tile_k = [64, 1000] }
+
+[[kernels]]
+kind = "fp8_weights"
+dtype = "fp8"
+head_dim = 256
+candidates.twin = { tile_k = 64 }
 """
 
 
@@ -32,7 +38,7 @@ def built(tmp_path_factory):
 
 
 def test_impossible_candidates_are_reported_and_left_out(built):
-    assert [entry["name"] for entry in built.index] == ["tile_k=64"]
+    assert [entry["name"] for entry in built.index] == ["tile_k=64", "twin"]
     assert built.output.count("LEFT OUT") == 2
 
 
@@ -48,6 +54,19 @@ def test_candidates_take_turns_with_their_own_kernels(built):
         for turn in turns * 2:
             turn()
         assert [launch.kernel in candidate.kernels for launch in cu.launches] == [True, False, True, False]
+
+
+def test_a_twin_is_timed_only_where_the_planner_chooses_it(built):
+    pytest.importorskip("torch")
+    candidate = sweep.Candidate("twin", built.folder / built.index[1]["folder"])
+    assert [cell.head_dim for cell in SUITES["fp8"] if candidate.serves(cell)] == [256] * 6
+    with Driver(executes=False).installed() as cu:
+        q = fmha.DeviceArray.empty((1, 300, 2, 256), "float8_e4m3fn")
+        inputs = SimpleNamespace(q=q, k=q, v=q, dout=None, options={"num_splits": 1})
+        candidate.contender("fp8_weights").prepare(inputs)
+        assert [(launch.kernel.spec.kind, launch.kernel.tile_k) for launch in cu.launches] == [("fp8_weights", 64)]
+        with pytest.raises(RuntimeError, match="chose none"):
+            candidate.contender("ours").prepare(inputs)
 
 
 def test_the_table_puts_the_best_first():
