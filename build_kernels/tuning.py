@@ -55,10 +55,10 @@ def _untuned(module: str, *families: str) -> Kind:
     return Kind(dict.fromkeys(families or ("ampere", "hopper", "blackwell"), source))
 
 
-_DENSE, _PLAIN = ("sparse",), ("variant", "general", "sparse")
+_SPARSE, _CUSTOM = ("sparse",), ("variant", "general", "sparse")
 
 
-def _twin(default: Callable[[Spec], Any], never: tuple[str, ...] = _DENSE) -> Kind:
+def _twin(default: Callable[[Spec], Any], never: tuple[str, ...] = _SPARSE) -> Kind:
     """Another tuning of Hopper's `forward`, which takes the calls that suit it better."""
     return Kind({"hopper": Source("build_kernels.hopper.forward", default)}, takes_variants=True, never=never)
 
@@ -78,15 +78,15 @@ KINDS = {
     "narrow": _twin(hopper.narrow),
     "low": _twin(hopper.low),
     "small": _twin(hopper.small),
-    "fp8_weights": _twin(hopper.fp8_weights, never=_PLAIN),
-    "tiny": Kind({"ampere": Source("build_kernels.ampere.forward", ampere.tiny)}, takes_variants=True, never=_PLAIN),
+    "fp8_weights": _twin(hopper.fp8_weights, never=_CUSTOM),
+    "tiny": Kind({"ampere": Source("build_kernels.ampere.forward", ampere.tiny)}, takes_variants=True, never=_CUSTOM),
     "decode": Kind(
         {
             "ampere": Source("build_kernels.ampere.forward", ampere.decode),
             "hopper": Source("build_kernels.hopper.forward", hopper.decode, hopper.FRUGAL),
         },
         takes_variants=True,
-        never=_DENSE,
+        never=_SPARSE,
     ),
     "backward": Kind(
         {
@@ -96,7 +96,7 @@ KINDS = {
         takes_variants=True,
     ),
     "backward_tiny": Kind(
-        {"ampere": replace(_AMPERE_PASS, default=ampere_backward.tiny)}, takes_variants=True, never=_PLAIN
+        {"ampere": replace(_AMPERE_PASS, default=ampere_backward.tiny)}, takes_variants=True, never=_CUSTOM
     ),
     "backward_dq": Kind({"hopper": _PASS}, takes_variants=True),
     "backward_dv": Kind({"hopper": _PASS}, takes_variants=True),

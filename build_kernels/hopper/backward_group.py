@@ -15,7 +15,7 @@ from cutlass import Int32
 
 from build_kernels.attention.backward.changed_weights import ChangedWeights, RowSums
 from build_kernels.attention.backward.schedule import Step, each_work
-from build_kernels.attention.backward.weights import Share, Weights, kept
+from build_kernels.attention.backward.weights import Share, Weights, in_register
 from build_kernels.attention.changes import Custom
 from build_kernels.attention.results import store_row
 from build_kernels.device.arithmetic import pack
@@ -201,7 +201,8 @@ class SummingGroup(Group):
         self.dscores_in, self.dscores_out = Cursor(kernel.dscores_ring), Variable(0)
         self.parts = Cursor(kernel.parts, group)
         places = place_in_part(), Fragment.place(self.first_row)
-        self.part_place, self.dscores_place = places if kernel.spec.biased else map(kept, places)  # if there is room
+        # a biased kernel has no room to keep them
+        self.part_place, self.dscores_place = places if kernel.spec.biased else map(in_register, places)
 
     def accumulate(self, step: Step) -> None:
         either(step.index > 0, partial(self.products, with_dq=True), partial(self.products, with_dq=False))

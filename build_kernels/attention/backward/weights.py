@@ -24,7 +24,7 @@ Emit = Callable[[Rows, Rows | None], None]
 """Takes P and dS."""
 
 
-def kept(value: Int32) -> Int32:
+def in_register(value: Int32) -> Int32:
     """Makes the assembler keep this in a register. Reading the thread's index again would wait behind the products."""
     return from_lane(value, lane_index())
 
@@ -58,7 +58,7 @@ class Weights:
         self._share, self._arguments, self._custom, self._early = share, arguments, custom, early
         self._window = share.geometry.window(arguments.shape.window)
         self._open_from, self._open_to = Variable(0), Variable(0)
-        self._place = kept(8 * share.columns.first)
+        self._place = in_register(8 * share.columns.first)
         held = () if share.geometry.holds_keys else statistics_of(custom)
         self._of_rows = {each: Registers(len(share.rows), type(traced(each.absent))) for each in held}
         self._of_columns: dict[Statistic, list[Value]] = {}
