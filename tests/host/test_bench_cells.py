@@ -62,7 +62,7 @@ def attention_backward(dout, q, k, v, out, lse, *, causal, deterministic=False):
 
 class WallClockEvent:
     def __init__(self, enable_timing):
-        self.synchronize = lambda: None
+        self.synchronize, self.query = lambda: None, lambda: False
 
     def record(self):
         self.time = time.perf_counter()
@@ -161,6 +161,33 @@ def test_a_hard_cell_shows_any_finite_error(monkeypatch, gain, is_timed):
 def test_with_no_peer_the_reference_judges(monkeypatch):
     monkeypatch.setattr(fmha, "attention", lambda q, k, v, **options: attention(q, k, v, causal=True))
     assert measured(replace(DENSE, window=5, sinks=True))["ours"].note.startswith("WRONG: error")
+
+
+@pytest.mark.parametrize(("cost_on_host", "calls"), [(1, 50), (30, 4), (500, 1)])
+def test_a_slow_host_shortens_a_burst_and_leaves_its_figure(monkeypatch, cost_on_host, calls):
+    now = SimpleNamespace(host=0, card=100, calls=0)  # in ms; the card's lead is the head start
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.time = now.card
+
+        def query(self):
+            return self.time <= now.host
+
+        def elapsed_time(self, later):
+            return later.time - self.time
+
+    def call():
+        now.card = max(now.card, now.host) + 2
+        now.host += cost_on_host
+        now.calls += 1
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    assert timing.device_seconds(call, 50) == pytest.approx(0.002)
+    assert now.calls == calls
 
 
 def test_the_command_prints_and_saves_the_chosen_cells(monkeypatch, tmp_path):

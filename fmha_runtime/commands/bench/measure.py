@@ -135,7 +135,8 @@ def _measure(blank: Row, cell: Cell, contenders: Sequence[Contender], rounds: in
             witness = witness or [output.clone() for output in outputs]
 
     burst, rounds = (cell.sustained_seconds, 1) if cell.sustained_seconds else (timing.BURST_SECONDS, rounds)
+    clock = timing.wall_seconds if cell.sustained_seconds else timing.device_seconds
     announce = partial(watch.announce, patience=OUR_PATIENCE_SECONDS + 2 * burst)
-    for name, seconds in timing.interleave(calls, timing.device_seconds, rounds, burst, announce).items():
+    for name, seconds in timing.interleave(calls, clock, rounds, burst, announce).items():
         results[name] = replace(results[name], seconds=seconds / (len(sets) * laps))
     return replace(blank, results=tuple(results.values()), ceiling=ceiling)

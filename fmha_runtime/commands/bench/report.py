@@ -72,7 +72,7 @@ def _format_result(row: Row, result: Result) -> str:
 
 
 def format_row(row: Row) -> str:
-    return f"{row.cell:<22}{row.unit:<9}" + (row.note or "  ".join(_format_result(row, r) for r in row.results))
+    return f"{row.cell:<21} {row.unit:<9}" + (row.note or "  ".join(_format_result(row, r) for r in row.results))
 
 
 def format_notes(row: Row) -> list[str]:

@@ -22,7 +22,7 @@ BACK_ENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FA2": SDPBackend.FLASH_ATTENT
 BACK_ENDS["efficient"] = SDPBackend.EFFICIENT_ATTENTION
 
 DEVICE_BURST_SECONDS = 0.002
-"""So short that the host queues all of it within its head start."""
+"""So short that a host seldom uses up its head start, and every contender's burst is as long."""
 EAGER_ROUNDS_PER_ROUND = 3
 
 

@@ -19,15 +19,18 @@ HEAD_START_CYCLES = 30_000_000
 
 
 def device_seconds(call: Callable[[], object], repeats: int) -> float:
-    """Seconds a call on the card, by events."""
+    """Seconds a call on the card, by events. The burst ends early if the host uses up its head start."""
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
-    for _ in range(repeats):
+    call()
+    queued = 1
+    while queued < repeats and not start.query():
         call()
+        queued += 1
     stop.record()
     stop.synchronize()
-    return float(start.elapsed_time(stop)) / 1000 / repeats
+    return float(start.elapsed_time(stop)) / 1000 / queued
 
 
 def host_seconds(call: Callable[[], object], repeats: int) -> float:
